@@ -235,6 +235,19 @@ def test_numbers_wrap_into_an_integers_range():
     assert not agree(hashes, torch.tensor([255, 3]).byte(), torch.tensor([-5, 9]).int()).host_ops
 
 
+def test_shift_counts_wrap_as_in_eager():
+    def shifts(byte):
+        return byte << 257, byte >> 257, byte << 9
+
+    assert not agree(shifts, torch.tensor([255, 3]).byte()).host_ops
+
+
+def test_an_exponent_that_overflows_is_refused_as_in_eager():
+    for power in lambda x: x**256, ours(lambda x: x**256):
+        with pytest.raises(RuntimeError, match="overflow"):
+            power(torch.tensor([2]).byte())
+
+
 def test_a_range_of_floats_has_pytorchs_bits():
     assert torch.equal(ours(lambda: torch.arange(0, 10, 0.1))(), torch.arange(0, 10, 0.1))
 

@@ -25,14 +25,18 @@ def _wrapped(number: Any, dtype: DType) -> Any:
 
 
 def _in_dtype(dtype: DType, formula: Formula, *operands: Any) -> Value:
-    cast = [x.astype(dtype) if isinstance(x, Value) else _wrapped(x, dtype) for x in operands]
+    cast = [x.astype(dtype) if isinstance(x, Value) else x for x in operands]
     if not any(isinstance(x, Value) for x in cast):
         cast[0] = Value(ops.full((), cast[0], dtype))
     return pointwise(formula, *cast)
 
 
-def _arithmetic(formula: Formula) -> Callable[..., Value]:
-    return lambda *operands: _in_dtype(dtypes.widened(current().dtype), formula, *operands)
+def _wrapping(dtype: DType, formula: Formula, *operands: Any) -> Value:
+    return _in_dtype(dtype, formula, *[_wrapped(x, dtype) for x in operands])
+
+
+def _arithmetic(formula: Formula, apply: Callable[..., Value] = _wrapping) -> Callable[..., Value]:
+    return lambda *operands: apply(dtypes.widened(current().dtype), formula, *operands)
 
 
 def _comparison(formula: Formula) -> Callable[..., Value]:
@@ -40,7 +44,7 @@ def _comparison(formula: Formula) -> Callable[..., Value]:
         is_tensor = isinstance(x, Value)
         return torch.empty([0] * bool(x.ndim), dtype=TORCH_DTYPES[x.dtype]) if is_tensor else x
 
-    return lambda a, b: _in_dtype(DTYPES[torch.result_type(example(a), example(b))], formula, a, b)
+    return lambda a, b: _wrapping(DTYPES[torch.result_type(example(a), example(b))], formula, a, b)
 
 
 def _scaled(x: Any, alpha: Any) -> Any:
@@ -68,6 +72,8 @@ def _remainder(a: Any, b: Any) -> Tensor:
 
 
 def _power(base: Any, exponent: Any) -> Tensor:
+    if type(exponent) is int and _wrapped(exponent, current().dtype) != exponent:
+        raise RuntimeError(f"The exponent {exponent} overflows {current().dtype}. Cast the base.")
     if isinstance(exponent, Tensor) or exponent not in (0.5, -0.5, -1, -2):
         return ops.power(base, exponent)
     magnitude = ops.sqrt(base) if abs(exponent) == 0.5 else ops.power(base, abs(exponent))
@@ -117,7 +123,7 @@ _ARITHMETIC: dict[str, Formula] = {
     "leaky_relu": lambda x, slope: ops.where(x > 0, x, x * slope),
     "mul.Tensor mul.Scalar": ops.multiply,
     "neg": ops.negative,
-    "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": _power,
+    "pow.Tensor_Tensor pow.Scalar": _power,
     "prims::fma": lambda a, b, c: a * b + c,
     "relu": ops.nn.relu,
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _remainder,
@@ -139,16 +145,12 @@ for _names, _formula in _ARITHMETIC.items():
     lowers(_names)(_arithmetic(_formula))
 for _name, _formula in _COMPARISONS.items():
     lowers(f"{_name}.Tensor {_name}.Scalar")(_comparison(_formula))
+# A limit or an exponent that is out of an integer's range does not wrap.
+lowers("clamp clamp.Tensor hardtanh")(_arithmetic(ops.clip, _in_dtype))
+lowers("pow.Tensor_Scalar")(_arithmetic(_power, _in_dtype))
 lowers("isinf")(lambda x: pointwise(ops.isinf, x))
 lowers("isnan")(lambda x: pointwise(ops.isnan, x))
 lowers("signbit")(lambda x: pointwise(ops.signbit, x))
-
-
-@lowers("clamp clamp.Tensor hardtanh")
-def clamp(*operands: Any) -> Value:
-    """A limit that is out of an integer's range does not wrap."""
-    dtype = dtypes.widened(current().dtype)
-    return pointwise(ops.clip, *[x.astype(dtype) if isinstance(x, Value) else x for x in operands])
 
 
 @lowers("where.self")
