@@ -17,6 +17,7 @@ from gingham import settings
 from gingham.backends.device import Device, Storage
 from gingham.graph.calls import HostCall
 from gingham.graph.control import all_nodes
+from gingham.graph.dtypes import Array
 from gingham.locks import Lock
 from gingham.parallel import layouts, shards
 from gingham.parallel.replicas import Replicas
@@ -42,12 +43,17 @@ class Crew:
         labels = [id + rank for own, rank in zip(known, ranks, strict=True) for id, _ in own]
         self.shares = Shares([name for own in known for _, name in own], labels, team.first == 0)
         self.given_counts: tuple[int, ...] | None = None  # where each rank brings its own rows
-        self._has_warned = False
+        self._batches_differ = False
+
+    @property
+    def compares_batches(self) -> bool:
+        has_other_ranks = self.team.size > len(self.team.devices)
+        return has_other_ranks and not (self.given_counts or self._batches_differ)
 
     def check_batches(self, checksums: Sequence[int]) -> None:
         """Only a warning, since each rank may well augment the same rows in its own way."""
-        if len(set(checksums)) > 1 and self.team.first == 0 and not self._has_warned:
-            self._has_warned = True
+        self._batches_differ = len(set(checksums)) > 1
+        if self._batches_differ and self.team.first == 0:
             settings.notify(
                 "warning: the ranks have different batches, and each uses only its share of its "
                 "own, so rows may be skipped or repeated. Give every rank's shuffle the same seed, "
@@ -102,18 +108,19 @@ class _Shared(compiled.Program):
         with crew.lock:
             counts = self._present_counts()
             occasion = f"{self._occasion} in rows {counts}, with model {self._fingerprint}"
-            is_compared = team.size > len(team.devices) and not crew.given_counts
-            own = crew.replicas.stale(self._cells), _checksum(arguments) if is_compared else 0
+            arrays, is_compared = [x.storage.read(x.type) for x in arguments], crew.compares_batches
+            own = crew.replicas.stale(self._cells), _checksum(arrays) if is_compared else 0
             stale, checksums = zip(*team.poll(occasion, own), strict=True)
-            crew.check_batches(checksums)
+            if is_compared:
+                crew.check_batches(checksums)
             with team.in_step():
-                results = self._run(arguments, counts, {*itertools.chain(*stale)})
+                results = self._run(arrays, counts, {*itertools.chain(*stale)})
             if counts and crew.shares.are_being_measured and not crew.given_counts:
                 self._measure(counts)
         return self._frame.fill(map(Tensor, self._results, results))
 
     def _run(
-        self, arguments: Sequence[Tensor], counts: tuple[int, ...], stale: set[int]
+        self, arguments: Sequence[Array], counts: tuple[int, ...], stale: set[int]
     ) -> Sequence[Storage]:
         replicas = self._crew.replicas
         for n in sorted(stale):
@@ -158,9 +165,8 @@ class _Shared(compiled.Program):
         del self._times[WARM_UP_RUNS + TIMED_RUNS + 1 :]
 
 
-def _checksum(arguments: Sequence[Tensor]) -> int:
-    arrays = [x.storage.read(x.type).reshape(-1) for x in arguments]
-    return zlib.crc32(b"".join(x[:: x.size // SAMPLED_ELEMENTS | 1].tobytes() for x in arrays))
+def _checksum(arrays: Sequence[Array]) -> int:
+    return zlib.crc32(b"".join(x.flat[:: x.size // SAMPLED_ELEMENTS | 1].tobytes() for x in arrays))
 
 
 class _Shard:
@@ -180,7 +186,7 @@ class _Shard:
         self._token = device.upload(np.zeros(*shards.TOKEN))
         self.seconds_busy = 0.0
 
-    def run(self, cells: Sequence[Cell], arguments: Sequence[Tensor]) -> Sequence[Storage]:
+    def run(self, cells: Sequence[Cell], arguments: Sequence[Array]) -> Sequence[Storage]:
         began, self._port.seconds_waited = time.perf_counter(), 0.0
         state = [x.lend(self._device, to_overwrite=n < self._written) for n, x in enumerate(cells)]
         own = map(self._own_rows, arguments, self._layouts)
@@ -188,6 +194,5 @@ class _Shard:
         self.seconds_busy = time.perf_counter() - began - self._port.seconds_waited
         return results[self._written : -1]
 
-    def _own_rows(self, x: Tensor, layout: Layout) -> Storage:
-        array = x.storage.read(x.type)
+    def _own_rows(self, array: Array, layout: Layout) -> Storage:
         return self._device.upload(array[self._rows.start : self._rows.stop] if layout else array)

@@ -27,11 +27,11 @@ class WebGPUBuilder(Builder):
 
     def _build(self, requests: Sequence[Request]) -> list[Built]:
         shaders, known = [self._written(x, self._limits) for x in requests], self._programs
-        activity.count(compiles=any(name_of(shader) not in known for shader in shaders))
-        built = []
-        for shader, request in zip(shaders, requests, strict=True):
-            if not (pipeline := known.get(name_of(shader))):
-                pipeline = known[name_of(shader)] = self._compile(shader, request)
+        names, built = [*map(name_of, shaders)], []
+        activity.count(compiles=any(name not in known for name in names))
+        for name, shader, request in zip(names, shaders, requests, strict=True):
+            if not (pipeline := known.get(name)):
+                pipeline = known[name] = self._compile(shader, request)
             built.append(Built(shader, pipeline))
         return built
 
