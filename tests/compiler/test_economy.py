@@ -132,3 +132,12 @@ def test_depth_adds_only_its_saved_activations_and_no_new_kernels(depth):
     plan = plan_of(gingham.grad(loss, tuple(range(1, depth + 1))), shape, *[(128, 128)] * depth)
     assert arena_bytes(plan) <= (depth + 2) * 4 * math.prod(shape)
     assert len({x.kernel for x in plan.launches}) <= 6
+
+
+def test_the_gradients_of_a_layer_before_a_mean_do_not_repeat_themselves():
+    def loss(x, w):
+        return ops.sum(ops.tanh(ops.mean(x @ w, axis=1)))
+
+    plan = plan_of(gingham.grad(loss, (0, 1)), (16, 100, 64), (64, 96))
+    multiplications = sum(x.kernel.points for x in plan.launches if x.kernel.product)
+    assert multiplications == 16 * 100 * 64 * 96 + 2 * 16 * 64 * 96

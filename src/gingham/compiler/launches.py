@@ -7,7 +7,7 @@ their first access. So two layers of one shape, or two slices of one tensor, sha
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from gingham.compiler import arithmetic
@@ -139,16 +139,25 @@ def split_reduction(launch: Launch, terms: int) -> Sequence[Launch]:
 
     stages = [first_stage(0, runs, length, 0)]
     stages += [first_stage(runs, 1, rest, runs * length)] if rest else []
-    return [*stages, bind(_second_stage(kernel, math.prod(parts)), slots, launch.origin)]
+    total = _second_stage(kernel, math.prod(parts), flat_offset(each_index(rank), kernel.parallel))
+    return [*stages, bind(total, slots, launch.origin)]
 
 
-def split_epilogue(kernel: Kernel, slots: dict[Hashable, Slot]) -> tuple[Kernel, Kernel]:
-    """One kernel that only reduces, into new members of `slots`, and one that does the rest."""
+def split_epilogue(
+    kernel: Kernel, slots: dict[Hashable, Slot], alike_along: Collection[int] = ()
+) -> tuple[Kernel, Kernel]:
+    """One kernel that only reduces, into new members of `slots`, and one that does the rest.
+
+    The reductions are done only once along the indices that they are said not to depend on.
+    """
+    shape = tuple(1 if i in alike_along else n for i, n in enumerate(kernel.parallel))
     for n in kernel.reductions:
-        slots["partial", n] = Slot(Buffer(Type(kernel.parallel, kernel.code[n].dtype)))
-    offset = flat_offset(each_index(kernel.rank), kernel.parallel)
+        slots["partial", n] = Slot(Buffer(Type(shape, kernel.code[n].dtype)))
+    box = [Affine() if i in alike_along else Affine.of(i) for i in range(kernel.rank)]
+    offset = flat_offset(box, shape)
     stores = tuple(Store(("partial", n), offset, n) for n in kernel.reductions)
-    return replace(kernel, stores=stores), _second_stage(kernel, 1)
+    sums = replace(kernel, extents=(*shape, *kernel.serial), stores=stores)
+    return sums, _second_stage(kernel, 1, offset)
 
 
 def even_run(extent: int, longest: int) -> int:
@@ -157,9 +166,8 @@ def even_run(extent: int, longest: int) -> int:
     return next((n for n in range(longest, longest // 2, -1) if extent % n == 0), longest)
 
 
-def _second_stage(kernel: Kernel, parts: int) -> Kernel:
-    box = each_index(kernel.rank + 1)
-    offset = flat_offset((box[-1], *box[:-1]), (parts, *kernel.parallel))
+def _second_stage(kernel: Kernel, parts: int, within_part: Affine) -> Kernel:
+    offset = Affine.of(kernel.rank) * math.prod(kernel.parallel) + within_part
     code = Code()
 
     def from_partials(n: int, x: Instruction) -> int | None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
 from gingham.compiler import launches
+from gingham.compiler.factoring import factored
 from gingham.compiler.fuse import Task, fuse
 from gingham.compiler.loops import tighten_scans
 from gingham.compiler.normalise import normalise
@@ -104,9 +105,8 @@ def _copies(sources: Sequence[Buffer], targets: Sequence[Buffer], target: Target
 def _steps(task: Task, buffers: _Buffers, target: Target) -> Sequence[Step]:
     if task.kernel:
         slots: dict[Hashable, Slot] = {x: Slot(buffers[x]) for x in task.reads | task.writes}
-        return target.refine(
-            launches.bind(task.kernel, slots, ", ".join(filter(None, task.origins)))
-        )
+        launch = launches.bind(task.kernel, slots, ", ".join(filter(None, task.origins)))
+        return [step for stage in factored(launch) for step in target.refine(stage)]
 
     call = task.node.op
     assert isinstance(call, Call)

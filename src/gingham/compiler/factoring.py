@@ -1,0 +1,64 @@
+"""Launch -> launches: a product does not repeat its arithmetic along a broadcast operand.
+
+The gradient of a mean or a sum is such an operand, for the layer before it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from gingham.compiler import launches
+from gingham.compiler.kernel import Kernel, Load, Reduce, Store
+from gingham.compiler.plan import Buffer, Launch, Slot
+from gingham.graph.affine import Affine, each_index, flat_offset
+from gingham.graph.node import Type
+
+FEWEST_POINTS = 1 << 18  # a smaller product is not worth one more launch
+FEWEST_REPEATS = 8
+
+
+def factored(launch: Launch) -> list[Launch]:
+    kernel, product = launch.kernel, launch.kernel.product
+    if product is None or kernel.points < FEWEST_POINTS:
+        return [launch]
+    slots: dict[Hashable, Slot] = dict(enumerate(launch.slots))
+
+    def bound(stage: Kernel) -> Launch:
+        return launches.bind(stage, slots, launch.origin)
+
+    def repeats(indices: Sequence[int]) -> int:
+        return math.prod(kernel.extents[i] for i in indices)
+
+    idle = [i for i in product.batch if not product.a.offset.coefficient(i)]
+    if repeats(idle) >= FEWEST_REPEATS:
+        sums, epilogue = map(bound, launches.split_epilogue(kernel, slots, alike_along=idle))
+        return [*factored(sums), epilogue]
+    for operand, other in (product.a, product.b), (product.b, product.a):
+        serial = range(kernel.rank, len(kernel.extents))
+        own = [i for i in serial if not other.offset.coefficient(i)]
+        if repeats(own) >= FEWEST_REPEATS:
+            sums, rest = map(bound, _summed_first(kernel, operand, own, slots))
+            return [sums, *factored(rest)]
+    return [launch]
+
+
+def _summed_first(
+    kernel: Kernel, operand: Load, summed: Sequence[int], slots: dict[Hashable, Slot]
+) -> tuple[Kernel, Kernel]:
+    """Sum an operand along indices that the other lacks, into a new member of `slots`."""
+    kept = [i for i in operand.offset.indices if i not in summed]
+    kept.sort(key=lambda i: -abs(operand.offset.coefficient(i)))
+    order = [*kept, *summed]
+    extents, box = tuple(kernel.extents[i] for i in order), each_index(len(order))
+    shape = extents[: len(kept)]
+    slots["summed"] = Slot(Buffer(Type(shape, operand.dtype)))
+    read = operand._replace(offset=operand.offset.substitute(dict(zip(order, box, strict=True))))
+    store = Store("summed", flat_offset(box[: len(kept)], shape), 1)
+    sums = Kernel(extents, len(kept), (read, Reduce("add", 0, operand.dtype)), (store,))
+
+    total = Load("summed", flat_offset([*map(Affine.of, kept)], shape), operand.dtype)
+    code = tuple(total if x == operand else x for x in kernel.code)
+    left = tuple(1 if i in summed else n for i, n in enumerate(kernel.extents))
+    return sums, replace(kernel, extents=left, code=code)
