@@ -96,6 +96,9 @@ class Function:
         self.do(f"br label %{label}.end")
         self._enter(f"{label}.end")
 
+    def choose(self, condition: str, pointer: str, otherwise: str) -> str:
+        return self.let(f"select i1 {condition}, ptr {pointer}, ptr {otherwise}")
+
     def prefetch(self, pointer: str) -> None:
         """Into the second-level cache. Any address will do: it is only a hint."""
         self.call("void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 2), ("i32", 1))
@@ -104,6 +107,9 @@ class Function:
         if isinstance(a, int) and isinstance(b, int):
             return a + b
         return a if b == 0 else b if a == 0 else self.let(f"add nsw i64 {a}, {b}")
+
+    def subtract(self, a: Integer, b: Integer) -> Integer:
+        return self.add(a, self.times(b, -1))
 
     def times(self, a: Integer, factor: int) -> Integer:
         if isinstance(a, int):

@@ -25,7 +25,7 @@ def describe(triple: str, cpu: str, features: str) -> Machine:
     if "avx512f" in has:
         return Machine(triple, cpu, features, 16, 31)
     if "avx" in has:
-        return Machine(triple, cpu, features, 8, 14)
+        return Machine(triple, cpu, features, 8, 15 if "fma" in has else 14)
     if triple.startswith(("aarch64", "arm64")):
         return Machine(triple, cpu, features, 4, 26)  # LLVM loads several of A ahead
     return Machine(triple, cpu, features, 4, 13)

@@ -46,6 +46,7 @@ class Blocks:
             self._lengths.insert(0, math.ceil(axis.trips / pieces))
             most_trips //= axis.trips
         self._counts = [math.ceil(a.trips / n) for a, n in zip(axes, self._lengths, strict=True)]
+        self.lengths = {a.number: n * a.step for a, n in zip(axes, self._lengths, strict=True)}
         self.count, self.trips = math.prod(self._counts), math.prod(self._lengths)
 
     def spans(self, f: Function, block: Integer) -> list[Span]:

@@ -26,6 +26,7 @@ LANE_RUN = 512
 MOST_DOTTED_COLUMNS = 8
 WINOGRAD_SAVING = 25  # multiplications that cost as much as writing a float to cache and reading it
 WINOGRAD_FLOATS = 1 << 21  # a share of the last-level cache
+PACKED_FLOATS = 1 << 17  # a packed operand of more leaves the second-level cache
 LAUNCH_SLOTS = 20_000  # what one more kernel must save
 
 
@@ -69,7 +70,7 @@ def _refine_product(launch: Launch, machine: Machine) -> Sequence[Step]:
     for product in (layout.product, layout.product.swapped()):
         if _dotting_slots(kernel, product, machine) + LAUNCH_SLOTS < layout.slots:
             return _dotted(launch, product, machine)
-    if layout.needs_packing:
+    if layout.needs_packing and not _packs_for_itself(kernel, layout.product):
         width = tiling.MOST_VECTORS * machine.lanes
         pack, launch = packing.in_panels(launch, layout.product.b, layout.column, width)
         return [pack, *refine(launch, machine)]
@@ -82,6 +83,13 @@ def _refine_product(launch: Launch, machine: Machine) -> Sequence[Step]:
         return [launch]
     *products, total = launches.split_reduction(launch, run)
     return [*products, *refine(total, machine)] if products else [total]
+
+
+def _packs_for_itself(kernel: Kernel, product: Product) -> bool:
+    """That repeats the work for each block of rows, but saves a large B a trip through memory."""
+    blocks = math.ceil(math.prod(kernel.extents[i] for i in product.m) / tiling.BLOCK_ROWS)
+    is_large = tiling.elements(kernel, product.b) >= PACKED_FLOATS * blocks
+    return is_large and tiling.is_transposable(kernel, product)
 
 
 def _dotting_slots(kernel: Kernel, product: Product, machine: Machine) -> float:

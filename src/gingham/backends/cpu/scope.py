@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from gingham.backends.cpu import lanes as patterns
 from gingham.backends.cpu import registers
@@ -33,7 +34,7 @@ PARAMETERS = "ptr %table, ptr %slots, i64 %begin, i64 %end, ptr noalias %scratch
 # The start of each thread's scratch memory holds zeros, for a guarded load to read instead.
 ZEROS_BYTES = 4096
 SINK_BYTES = 4096  # and the next part is for a guarded store to write instead
-SCRATCH_BYTES = 256 * 1024
+SCRATCH_BYTES = 512 * 1024
 
 
 class Scope:
@@ -60,6 +61,12 @@ class Scope:
         scope = copy.copy(self)
         scope.indices, scope.lanes = {**self.indices, **indices}, self.lanes + lanes
         scope.values, scope._sums = dict(self.values), dict(self._sums)
+        return scope
+
+    def reading(self, source: Load) -> Scope:
+        """The same place, in a kernel whose only value is this load."""
+        scope = self.inner({})
+        scope.kernel, scope.values = replace(self.kernel, code=(source,), stores=()), {}
         return scope
 
     def guarded(self) -> Scope:

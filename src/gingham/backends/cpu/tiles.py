@@ -1,14 +1,15 @@
 """The tile family: matrix products, and convolutions in all three directions.
 
 A register tile of MR rows by NR columns sums over K. Each row of A is read where it lies, so a
-convolution needs no im2col; B is read NR contiguous columns at a time. One item is a block of rows
-by one panel of columns:
+convolution needs no im2col; B is read in panels of NR contiguous columns. An operand whose terms
+lie far apart is copied first, a part at a time. One item does this:
 
-    for each block of K                 (so that its part of the panel stays in cache)
-      for each MR rows of the block
-        sum the tile in registers, while the next part of B is fetched
-        add it to the block's sums, in scratch memory
-        after the last block of K, run the epilogue over those rows
+    for each part of K
+      for each panel of its group
+        for each MR rows of its block
+          fetch a share of the part of B that comes next
+          sum the tile in registers, and add it to the item's sums, in scratch memory
+          after the last part of K, run the epilogue over those rows
 """
 
 from __future__ import annotations
@@ -18,31 +19,39 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from gingham.backends.cpu import registers, tiling
+from gingham.backends.cpu.blocking import Blocking
 from gingham.backends.cpu.function import Function, Integer
 from gingham.backends.cpu.machine import Machine
-from gingham.backends.cpu.nest import Axis, Blocks, Source, Span
+from gingham.backends.cpu.nest import Source, Span
 from gingham.backends.cpu.registers import Register, literal, operate, splat
-from gingham.backends.cpu.scope import Scope, masked_access
+from gingham.backends.cpu.scope import SCRATCH_BYTES, SINK_BYTES, ZEROS_BYTES, Scope, masked_access
+from gingham.backends.cpu.strips import Strips
 from gingham.backends.cpu.tiling import Layout
 from gingham.compiler import elementary
 from gingham.compiler.kernel import Kernel, Load
+from gingham.graph.affine import Affine
 from gingham.graph.dtypes import BOOL, FLOAT32
 
-BLOCK_ROWS = 192  # MC: each element of B that comes from far away is used this often
-PANEL_FLOATS = 8192  # KC x NR: a part of B that stays in the nearest cache
-MOST_TERMS = 256  # KC
-ITEMS_PER_THREAD = 4  # blocks shrink to give this many
 LINE = 16  # floats in a line of cache
 CACHED = 1 << 16  # floats; an operand of no more stays in the second-level cache
 NEARBY = 1 << 13  # floats; an epilogue's smaller tensors are not worth fetching ahead
-UNROLLED_SLOTS = 32  # a narrow tile takes several terms in each pass of its loop
+MOST_FINISHED = 3  # vectors
 
 Indices = dict[int, Integer]
 
 
 class _Item(NamedTuple):
-    indices: Indices  # all but those of the rows; the column is the panel's first
+    indices: Indices  # all but those of the rows; the column is a panel's first
     first_row: Integer
+
+
+class _Part(NamedTuple):
+    """Of K."""
+
+    number: str
+    spans: Sequence[Span]
+    is_last: str
+    copy_of_a: str | None
 
 
 class _Operands(NamedTuple):
@@ -51,7 +60,6 @@ class _Operands(NamedTuple):
     rows: list[str]
     panel: str
     columns: int
-    upcoming: str  # the part of B that is needed next, as if it were this one
 
 
 def generate(kernel: Kernel, machine: Machine, threads: int) -> Source:
@@ -62,63 +70,47 @@ def generate(kernel: Kernel, machine: Machine, threads: int) -> Source:
 
 class _Generator:
     def __init__(self, kernel: Kernel, layout: Layout, lanes: int, threads: int) -> None:
-        self.kernel, self.layout, self.lanes = kernel, layout, lanes
-        self.product, self.scope = layout.product, Scope(kernel)
-        self.f = self.scope.f
-        self.mr, self.nr = layout.tile.rows, layout.tile.vectors * lanes
-        self.rows = math.prod(kernel.extents[i] for i in self.product.m)
-        self.columns = kernel.extents[layout.column]
-        self._cut_items(threads)
-        self._cut_terms()
-        self.sums = self.scope.workspace  # block_rows x nr
-        self.row_pointers = self.f.advance(self.sums, "float", self.block_rows * self.nr)
+        self.kernel, self.layout, self.lanes, self.scope = kernel, layout, lanes, Scope(kernel)
+        self.cut = cut = Blocking(kernel, layout, lanes, threads)
+        self.f, self.product, self.mr, self.nr = self.scope.f, cut.product, cut.mr, cut.nr
+        self.a_strips = Strips(cut.product.a, cut.product.m[-1], cut.mr, cut.terms)
+        self.b_strips = Strips(cut.product.b, cut.column, cut.nr, cut.terms)
+        self.a_offset = self.a_strips.offset if cut.copies_a else cut.product.a.offset
+        self.b_offset = self.b_strips.offset if cut.copies_b else cut.product.b.offset
+        self.row_step = 1 if cut.copies_a else layout.tile.row_step
+        self._reserved = 0
+        self.row_pointers = self._reserve(2 * cut.block_rows)
+        self.b_memory = self._reserve(cut.copies_b * cut.nr * self.b_strips.depth)
+        self.a_memory = self._reserve(cut.copies_a * cut.block_rows * self.a_strips.depth)
+        self.sums = self._reserve(cut.group_panels * cut.block_rows * cut.nr)
 
-    def _cut_items(self, threads: int) -> None:
-        kernel, product, column = self.kernel, self.product, self.layout.column
-        self.panels = math.ceil(self.columns / self.nr)
-        batch = {i: kernel.extents[i] for i in product.batch}
-        across = {i: kernel.extents[i] for i in product.n if i != column} | {column: self.panels}
-        others = math.prod(batch.values()) * math.prod(across.values())
-        tiles = math.ceil(self.rows / self.mr)
-        shared = min(math.ceil(ITEMS_PER_THREAD * threads / others), tiles // 2)
-        blocks = max(math.ceil(self.rows / BLOCK_ROWS), shared if threads > 1 else 1)
-        self.block_rows = math.ceil(tiles / blocks) * self.mr
-        down = {product.m[0]: math.ceil(self.rows / self.block_rows)}
-        # Neighbouring items share their part of the larger operand, which is then read once.
-        self.a_size, self.b_size = (tiling.footprint(kernel, x) for x in (product.a, product.b))
-        self.counts = batch | (down | across if self.a_size > self.b_size else across | down)
-
-    def _cut_terms(self) -> None:
-        kernel = self.kernel
-        serial = [Axis(i, kernel.extents[i]) for i in range(kernel.rank, len(kernel.extents))]
-        most = max(1, UNROLLED_SLOTS // (self.mr * self.layout.tile.vectors))
-        unroll = max(n for n in range(1, most + 1) if serial[-1].extent % n == 0)
-        serial[-1] = serial[-1]._replace(step=unroll)
-        self.terms = Blocks(serial, min(MOST_TERMS, PANEL_FLOATS // self.nr) // unroll)
+    def _reserve(self, floats: int) -> str:
+        start = self._reserved
+        self._reserved += math.ceil(floats / LINE) * LINE
+        assert ZEROS_BYTES + SINK_BYTES + 4 * self._reserved <= SCRATCH_BYTES
+        return self.f.advance(self.scope.workspace, "float", start)
 
     def source(self) -> Source:
-        f = self.f
+        f, cut = self.f, self.cut
         with f.loop("%begin", "%end") as loop:
             item, following = self._locate(loop.index), self._locate(f.add(loop.index, 1))
             self._find_rows(item)
-            tail = self.columns % self.nr
-            is_full: Iterable[bool] = [not tail]
-            if tail and self.panels > 1:
-                first = item.indices[self.layout.column]
-                is_full = f.either(f.let(f"icmp slt i64 {first}, {self.columns - tail}"))
-            for full in is_full:
-                self._sum_block(item, following, self.nr if full else tail)
-        items = math.prod(self.counts.values())
+            with f.loop(0, cut.terms.count) as part:
+                self._sum_part(item, following, part.index)
+        items = math.prod(cut.counts.values())
         schedule = (
-            f"tile, {self.mr} x {self.nr} of i{self.layout.column}, {self.block_rows} rows a block"
+            f"tile, {self.mr} x {self.nr} of i{cut.column}, "
+            f"{cut.block_rows} x {cut.group_panels * self.nr} a block"
+            + ", A copied" * cut.copies_a
+            + ", B copied" * cut.copies_b
         )
         return Source(f.source(), items, self.layout.slots / items, schedule)
 
     def _locate(self, item: Integer) -> _Item:
-        f, column = self.f, self.layout.column
-        indices = dict(zip(self.counts, f.unravel(item, list(self.counts.values())), strict=True))
-        indices[column] = f.times(indices[column], self.nr)
-        return _Item(indices, f.times(indices.pop(self.product.m[0]), self.block_rows))
+        f, cut = self.f, self.cut
+        indices = dict(zip(cut.counts, f.unravel(item, list(cut.counts.values())), strict=True))
+        indices[cut.column] = f.times(indices[cut.column], cut.group_panels * self.nr)
+        return _Item(indices, f.times(indices.pop(self.product.m[0]), cut.block_rows))
 
     def _row_indices(self, row: Integer) -> Indices:
         m = self.product.m
@@ -132,79 +124,114 @@ class _Generator:
     def _find_rows(self, item: _Item) -> None:
         """Past the last row, the last is repeated, so that every tile is whole."""
         f = self.f
-        if self.layout.tile.row_step is not None:
+        if self.row_step is not None:
             return
-        with f.loop(0, self.block_rows) as loop:
-            row = f.least(f.add(item.first_row, loop.index), self.rows - 1)
+        with f.loop(0, self.cut.block_rows) as loop:
+            row = f.least(f.add(item.first_row, loop.index), self.cut.rows - 1)
             pointer = self._pointer(self.product.a, item.indices | self._row_indices(row))
             f.do(f"store ptr {pointer}, ptr {f.advance(self.row_pointers, 'ptr', loop.index)}")
 
-    def _rows_of_tile(self, item: _Item, tile: str) -> list[str]:
-        f, step = self.f, self.layout.tile.row_step
-        if step is None:
+    def _rows_of_tile(self, item: _Item, part: _Part, tile: str) -> list[str]:
+        f = self.f
+        if part.copy_of_a:
+            return [f.advance(part.copy_of_a, "float", f.times(tile, self.a_strips.depth))]
+        if self.row_step is None:
             table = f.advance(self.row_pointers, "ptr", tile)
             return [f.let(f"load ptr, ptr {f.advance(table, 'ptr', r)}") for r in range(self.mr)]
         indices = item.indices | self._row_indices(f.add(item.first_row, tile))
         return [self._pointer(self.product.a, indices)]
 
-    def _sum_block(self, item: _Item, following: _Item, columns: int) -> None:
-        f = self.f
-        count = f.least(f.add(f.times(item.first_row, -1), self.rows), self.block_rows)
-        panel = self._pointer(self.product.b, item.indices)
-        with f.loop(0, self.terms.count) as part:
-            spans = self.terms.spans(f, part.index)
-            is_last = f.let(f"icmp eq i64 {part.index}, {self.terms.count - 1}")
-            upcoming = self._upcoming(panel, following, part.index, is_last)
+    def _sum_part(self, item: _Item, following: _Item, number: str) -> None:
+        f, cut = self.f, self.cut
+        spans, copy_of_a = cut.terms.spans(f, number), None
+        is_last = f.let(f"icmp eq i64 {number}, {cut.terms.count - 1}")
+        if cut.copies_a:
+            last_row = f.least(f.add(item.first_row, cut.block_rows), cut.rows)
+            scope = self.scope.inner(item.indices)
+            copy_of_a = self.a_strips.fill(scope, self.a_memory, spans, item.first_row, last_row)
+        part = _Part(number, spans, is_last, copy_of_a)
+        in_this_item = self._start_of_b(item, f.add(number, 1))
+        afterwards = f.choose(is_last, self._start_of_b(following, 0), in_this_item)
+        first = item.indices[cut.column]
+        stop = f.least(f.add(first, cut.group_panels * self.nr), cut.columns)
+        with f.loop(first, stop, self.nr) as column:
+            panel, beside = (
+                item._replace(indices=item.indices | {cut.column: f.add(column.index, n)})
+                for n in (0, self.nr)
+            )
+            has_more = f.let(f"icmp slt i64 {beside.indices[cut.column]}, {stop}")
+            upcoming = f.choose(has_more, self._start_of_b(beside, number), afterwards)
+            earlier_columns = f.subtract(column.index, first)
+            self._sum_panel(panel, part, f.times(earlier_columns, cut.block_rows), upcoming)
+
+    def _start_of_b(self, item: _Item, part: Integer) -> str:
+        firsts = {span.axis.number: span.start for span in self.cut.terms.spans(self.f, part)}
+        return self._pointer(self.product.b, item.indices | firsts)
+
+    def _sum_panel(self, item: _Item, part: _Part, earlier_sums: Integer, upcoming: str) -> None:
+        f, cut = self.f, self.cut
+        first = item.indices[cut.column]
+        if cut.copies_b:
+            scope = self.scope.inner({i: x for i, x in item.indices.items() if i != cut.column})
+            stop = f.least(f.add(first, self.nr), cut.columns)
+            panel = self.b_strips.fill(scope, self.b_memory, part.spans, first, stop)
+        else:
+            panel = self._pointer(self.product.b, item.indices)
+        count = f.least(f.subtract(cut.rows, item.first_row), cut.block_rows)
+        tail = cut.columns % self.nr
+        is_full: Iterable[bool] = [not tail]
+        if tail and cut.panels > 1:
+            is_full = f.either(f.let(f"icmp slt i64 {first}, {cut.columns - tail}"))
+        for full in is_full:
+            columns = self.nr if full else tail
             with f.loop(0, count, self.mr) as tile:
-                # Each tile fetches one line of every upcoming row, and the next tile the next line.
-                lines = math.ceil(columns / LINE)
-                _, line, _ = f.unravel(tile.index, [self.block_rows, lines, self.mr])
-                ahead = f.advance(upcoming, "float", f.times(line, LINE))
-                operands = _Operands(self._rows_of_tile(item, tile.index), panel, columns, ahead)
-                self._sum_tile(spans, operands, tile.index, part.index)
-                with f.when(is_last):
+                self._fetch_share(upcoming, tile.index)
+                # With K in one part, all tiles use one place, which stays in the nearest cache.
+                place = f.add(earlier_sums, f.times(tile.index, self.nr))
+                sums = f.advance(self.sums, "float", place if cut.terms.count > 1 else 0)
+                rows = self._rows_of_tile(item, part, tile.index)
+                self._sum_tile(part, _Operands(rows, panel, columns), sums)
+                with f.when(part.is_last):
                     stop = f.least(f.add(tile.index, self.mr), count)
-                    self._finish(item, tile.index, stop, columns)
+                    self._finish(item, sums, tile.index, stop, columns)
 
-    def _upcoming(self, panel: str, following: _Item, part: str, is_last: str) -> str:
-        """A pointer from which the terms of this part of K reach the part of B that comes next."""
-        f = self.f
-
-        def start(part: Integer) -> Integer:
-            firsts = {span.axis.number: span.start for span in self.terms.spans(f, part)}
-            return _steps(f, self.product.b, firsts)
-
-        in_this_item = f.advance(panel, "float", start(f.add(part, 1)))
-        in_the_next = self._pointer(self.product.b, following.indices)
-        chosen = f.let(f"select i1 {is_last}, ptr {in_the_next}, ptr {in_this_item}")
-        return f.advance(chosen, "float", f.times(start(part), -1))
+    def _fetch_share(self, upcoming: str, tile: str) -> None:
+        """The tiles of a block fetch the lines of a part of B between them, each line once."""
+        f, cut, b = self.f, self.cut, self.product.b
+        if tiling.footprint(self.kernel, b) <= CACHED:
+            return
+        box = cut.terms.lengths | {cut.column: self.nr}
+        steps = {i: b.offset.coefficient(i) for i in box}
+        in_a_line = {i: max(1, LINE // max(1, abs(step))) for i, step in steps.items()}
+        order = sorted(box, key=lambda i: -abs(steps[i]))
+        lines = [math.ceil(box[i] / in_a_line[i]) for i in order]
+        share = math.ceil(math.prod(lines) * self.mr / cut.block_rows)
+        start = f.times(f.unravel(tile, [cut.block_rows, self.mr])[0], share)
+        with f.loop(start, f.least(f.add(start, share), math.prod(lines))) as line:
+            positions = dict(zip(order, f.unravel(line.index, lines), strict=True))
+            indices = {i: f.times(positions[i], in_a_line[i]) for i in order}
+            f.prefetch(f.advance(upcoming, "float", _steps(f, b.offset, indices)))
 
     def _load_row(self, pointer: str, columns: int) -> list[Register]:
+        readable = self.nr if self.cut.copies_b else columns
         return [
-            _load(self.f, self.f.advance(pointer, "float", start), self.lanes, columns - start)
+            _load(self.f, self.f.advance(pointer, "float", start), self.lanes, readable - start)
             for start in range(0, columns, self.lanes)
         ]
 
-    def _sum_tile(self, spans: Sequence[Span], operands: _Operands, row: str, part: str) -> None:
+    def _sum_tile(self, part: _Part, operands: _Operands, sums: str) -> None:
         f, vectors = self.f, math.ceil(operands.columns / self.lanes)
         zeros = [splat(f, literal(0, FLOAT32), self.lanes)] * (self.mr * vectors)
         totals = self._over_terms(
-            spans, {}, zeros, lambda terms, sums: self._multiply_add(operands, terms, sums)
+            part.spans, {}, zeros, lambda terms, so_far: self._multiply_add(operands, terms, so_far)
         )
-        sums = self._sums_of(row)
-        is_first = f.let(f"icmp eq i64 {part}, 0")
-        earlier = f.let(f"select i1 {is_first}, ptr %scratch, ptr {sums}")  # at first, zeros
+        earlier = f.choose(f.let(f"icmp eq i64 {part.number}, 0"), "%scratch", sums)  # or zeros
         for n, total in enumerate(totals):
             place = n // vectors * self.nr + n % vectors * self.lanes
-            if self.terms.count > 1:
+            if self.cut.terms.count > 1:
                 so_far = _load(f, f.advance(earlier, "float", place), self.lanes)
                 total = operate(f, "add", FLOAT32, total, so_far)
             f.do(f"store {total}, ptr {f.advance(sums, 'float', place)}, align 4")
-
-    def _sums_of(self, tile: str) -> str:
-        """With K in one part, every tile uses the same place, which stays in the nearest cache."""
-        rows = tile if self.terms.count > 1 else 0
-        return self.f.advance(self.sums, "float", self.f.times(rows, self.nr))
 
     def _over_terms(
         self,
@@ -234,30 +261,26 @@ class _Generator:
     def _multiply_add(
         self, operands: _Operands, terms: Indices, totals: list[Register]
     ) -> list[Register]:
-        f, row_step = self.f, self.layout.tile.row_step
-        a_step, b_step = _steps(f, self.product.a, terms), _steps(f, self.product.b, terms)
+        f = self.f
+        a_step, b_step = _steps(f, self.a_offset, terms), _steps(f, self.b_offset, terms)
         bs = self._load_row(f.advance(operands.panel, "float", b_step), operands.columns)
         rows = [f.advance(row, "float", a_step) for row in operands.rows]
-        if row_step is not None:
-            rows = [f.advance(rows[0], "float", r * row_step) for r in range(self.mr)]
-        if self.b_size > CACHED:
-            f.prefetch(f.advance(operands.upcoming, "float", b_step))
+        if self.row_step is not None:
+            rows = [f.advance(rows[0], "float", r * self.row_step) for r in range(self.mr)]
         remaining, result = iter(totals), []
         for row in rows:
             element = splat(f, _load(f, row, 1), self.lanes)
             result += [operate(f, "fma", FLOAT32, element, b, next(remaining)) for b in bs]
         return result
 
-    def _finish(self, item: _Item, tile: str, stop: Integer, columns: int) -> None:
-        f, column = self.f, self.layout.column
+    def _finish(self, item: _Item, sums: str, tile: str, stop: Integer, columns: int) -> None:
+        f, column = self.f, self.cut.column
         indices = dict(item.indices)
         first_column = indices.pop(column)
-        sums = f.advance(self._sums_of(tile), "float", f.times(first_column, -1))
+        sums = f.advance(sums, "float", f.times(first_column, -1))
 
         def epilogue(inner: Scope) -> None:
-            offset = f.add(
-                f.times(f.add(row.index, f.times(tile, -1)), self.nr), inner.indices[column]
-            )
+            offset = f.add(f.times(f.subtract(row.index, tile), self.nr), inner.indices[column])
             inner.values[self.product.total] = _load(
                 f, f.advance(sums, "float", offset), inner.width
             )
@@ -265,19 +288,21 @@ class _Generator:
             inner.prefetch(self.product.m[-1], self.mr, NEARBY)
 
         whole = columns - columns % self.lanes
+        # Vectors that are finished together hide each other's latency.
+        step = whole if whole <= MOST_FINISHED * self.lanes else whole // 2
         with f.loop(tile, stop) as row:
             scope = self.scope.inner(indices | self._row_indices(f.add(item.first_row, row.index)))
             scope.compute(range(len(self.kernel.code)))
             if whole:
-                with f.loop(first_column, f.add(first_column, whole), self.lanes) as vector:
-                    epilogue(scope.inner({column: vector.index}, ((column, self.lanes),)))
+                with f.loop(first_column, f.add(first_column, whole), step) as vector:
+                    epilogue(scope.inner({column: vector.index}, ((column, step),)))
             if rest := columns - whole:
                 lanes = ((column, rest),) if rest > 1 else ()
                 epilogue(scope.inner({column: f.add(first_column, whole)}, lanes))
 
 
-def _steps(f: Function, operand: Load, indices: Indices) -> Integer:
-    return f.affine(operand.offset - operand.offset.constant, indices)
+def _steps(f: Function, offset: Affine, indices: Indices) -> Integer:
+    return f.affine(offset - offset.constant, indices)
 
 
 def _load(f: Function, pointer: str, width: int, available: int | None = None) -> Register:

@@ -16,7 +16,9 @@ from gingham.compiler.kernel import Kernel, Load, Product
 MOST_VECTORS = 4  # across a tile
 MOST_POINTERS = 8  # rows of a tile, when each needs an integer register
 MOST_ROWS = 16
-IN_FLIGHT = 8  # multiply-adds that must be independent to keep two units of latency four busy
+BLOCK_ROWS = 192  # MC: each element of B that comes from far away is used this often
+IN_FLIGHT = 10  # independent multiply-adds that keep two units of latency four busy, with slack
+LOAD_SLOTS = 1.3  # some of a tile's loads miss the nearest cache
 LOOP_SLOTS = 2  # for each term of a tile
 ALIASING = 512  # floats; rows this far apart compete for the same few lines of cache
 PACKING_SLOTS = 1.0  # for each element
@@ -42,14 +44,20 @@ class Layout(NamedTuple):
 
 
 def best_layout(kernel: Kernel, machine: Machine, may_pack: bool) -> Layout:
+    """`may_pack` allows layouts that need another launch to copy B first."""
     assert kernel.product is not None
     choices = [
         _layout(kernel, product, column, machine)
         for product in (kernel.product, kernel.product.swapped())
         for column in product.n
-        if may_pack or product.b.offset.coefficient(column) == 1
+        if may_pack or product.b.offset.coefficient(column) == 1 or is_transposable(kernel, product)
     ]
     return min(choices, key=lambda layout: layout.slots)
+
+
+def is_transposable(kernel: Kernel, product: Product) -> bool:
+    """Whether the kernel can pack B for itself, a part at a time, as it can a matrix."""
+    return len(kernel.serial) == 1 and product.b.offset.coefficient(kernel.rank) == 1
 
 
 def _layout(kernel: Kernel, product: Product, column: int, machine: Machine) -> Layout:
@@ -57,7 +65,7 @@ def _layout(kernel: Kernel, product: Product, column: int, machine: Machine) -> 
     vectors = math.ceil(columns / machine.lanes)
     rows = math.prod(kernel.extents[i] for i in product.m)
 
-    def slots_per_term(tile: Tile) -> int:
+    def slots_per_term(tile: Tile) -> float:
         full, rest = divmod(vectors, tile.vectors)
         across = full * _slots(tile.rows, tile.vectors) + (rest and _slots(tile.rows, rest))
         return math.ceil(rows / tile.rows) * across
@@ -72,9 +80,9 @@ def _layout(kernel: Kernel, product: Product, column: int, machine: Machine) -> 
     return Layout(product, column, tile, summing + finishing * math.prod(kernel.parallel) + packing)
 
 
-def _slots(rows: int, vectors: int) -> int:
+def _slots(rows: int, vectors: int) -> float:
     """A term is bound by its multiply-adds, by its loads, or by latency."""
-    return max(rows * vectors, rows + vectors, IN_FLIGHT) + LOOP_SLOTS
+    return max(rows * vectors, LOAD_SLOTS * (rows + vectors), IN_FLIGHT) + LOOP_SLOTS
 
 
 def _tiles(kernel: Kernel, product: Product, vectors: int, machine: Machine) -> Iterator[Tile]:
@@ -88,7 +96,7 @@ def _tiles(kernel: Kernel, product: Product, vectors: int, machine: Machine) -> 
         yield from (
             Tile(n, width, step) for n in range(most, 0, -1) if not kernel.extents[last] % n
         )
-        yield Tile(math.ceil(rows / math.ceil(rows / min(fit, MOST_POINTERS))), width, None)
+        yield from (Tile(n, width, None) for n in range(min(fit, rows, MOST_POINTERS), 0, -1))
 
 
 def elements(kernel: Kernel, operand: Load) -> int:

@@ -1,0 +1,100 @@
+"""How a product is cut to suit the caches and the threads, and which operands are copied.
+
+An item is a block of rows by a group of panels. It takes K in parts: a part of a panel of B stays
+in the nearest cache, and a part of the block of A in the second. K is cut by the shapes alone, so
+a result does not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from gingham.backends.cpu import tiling
+from gingham.backends.cpu.nest import Axis, Blocks
+from gingham.backends.cpu.tiling import BLOCK_ROWS, Layout
+from gingham.compiler.kernel import Kernel, Load
+
+GROUP_COLUMNS = 256  # NC
+PANEL_FLOATS = 8192  # KC x NR
+MOST_TERMS = 256  # KC
+UNROLLED_SLOTS = 32  # a narrow tile takes several terms in each pass of its loop
+FAR = 64  # floats; terms so far apart crowd into a few sets of the cache
+FEWEST_USES = 4  # of each element, to repay a copy
+FEWEST_COPIED_TILES = 8  # side by side in A; a shorter run is not worth a block of its own
+# An item also pays to bring its operands near: as for this many more tiles, and more panels.
+TILES_TO_READ_B, PANELS_TO_READ_A = 1.5, 1.0
+STRAGGLING = 0.25  # of an item: how long the last thread is waited for
+
+
+class Blocking:
+    def __init__(self, kernel: Kernel, layout: Layout, lanes: int, threads: int) -> None:
+        self._kernel, self.product, self.column = kernel, layout.product, layout.column
+        self.mr, self.nr = layout.tile.rows, layout.tile.vectors * lanes
+        self.columns = kernel.extents[self.column]
+        self.panels = math.ceil(self.columns / self.nr)
+        self.terms = self._parts(layout.tile.vectors)
+
+        self.copies_a = self._is_a_worth_copying()
+        if self.copies_a:  # the rows of a block must then be contiguous
+            *outer, last = self.product.m
+            self.product = self.product._replace(batch=(*self.product.batch, *outer), m=(last,))
+        self.rows = math.prod(kernel.extents[i] for i in self.product.m)
+
+        tiles, self.group_panels = self._shape_of_an_item(threads)
+        self.block_rows = tiles * self.mr
+        is_b_scattered = self._between_terms(self.product.b) >= max(FAR, self.nr + 1)
+        self.copies_b = layout.needs_packing or (is_b_scattered and tiles >= FEWEST_USES)
+        self.counts = self._counts(tiles, self.group_panels)
+
+    def _parts(self, vectors: int) -> Blocks:
+        kernel = self._kernel
+        serial = [Axis(i, kernel.extents[i]) for i in range(kernel.rank, len(kernel.extents))]
+        most = max(1, UNROLLED_SLOTS // (self.mr * vectors))
+        unroll = max(n for n in range(1, most + 1) if serial[-1].extent % n == 0)
+        serial[-1] = serial[-1]._replace(step=unroll)
+        return Blocks(serial, min(MOST_TERMS, PANEL_FLOATS // self.nr) // unroll)
+
+    def _between_terms(self, operand: Load) -> int:
+        return abs(operand.offset.coefficient(len(self._kernel.extents) - 1))
+
+    def _is_a_worth_copying(self) -> bool:
+        """As in a weight gradient, where each term of a tile takes a little of another line."""
+        a, last = self.product.a, self.product.m[-1]
+        return (
+            a.offset.coefficient(last) == 1
+            and self._between_terms(a) >= FAR
+            and self._kernel.extents[last] >= FEWEST_COPIED_TILES * self.mr
+            and self.panels >= FEWEST_USES
+        )
+
+    def _shape_of_an_item(self, threads: int) -> tuple[int, int]:
+        """In tiles and panels. Large items read less, and small ones keep the threads even."""
+        tiles = math.ceil(self.rows / self.mr)
+        products = math.prod(self._kernel.parallel) // (self.rows * self.columns)
+
+        def duration(shape: tuple[int, int]) -> float:
+            height, width = shape
+            items = products * math.ceil(tiles / height) * math.ceil(self.panels / width)
+            turns = math.ceil(items / threads) + STRAGGLING * (threads > 1)
+            return turns * (height + TILES_TO_READ_B) * (width + PANELS_TO_READ_A)
+
+        heights = _even_pieces(tiles, BLOCK_ROWS // self.mr)
+        widths = _even_pieces(self.panels, GROUP_COLUMNS // self.nr)
+        return min(itertools.product(heights, widths), key=duration)
+
+    def _counts(self, tiles: int, panels: int) -> dict[int, int]:
+        """Of items along each index, the slowest first. The first of `m` stands for all rows."""
+        kernel, product = self._kernel, self.product
+        batch = {i: kernel.extents[i] for i in product.batch}
+        down = {product.m[0]: math.ceil(self.rows / (tiles * self.mr))}
+        across = {i: kernel.extents[i] for i in product.n if i != self.column}
+        across[self.column] = math.ceil(self.panels / panels)
+        # Neighbouring items share their part of the larger operand, which is then read once.
+        a_size, b_size = (tiling.footprint(kernel, x) for x in (product.a, product.b))
+        return batch | (down | across if a_size > b_size else across | down)
+
+
+def _even_pieces(whole: int, longest: int) -> list[int]:
+    """Each length that is the shortest to cover the whole in its number of pieces."""
+    return sorted({math.ceil(whole / math.ceil(whole / n)) for n in range(1, longest + 1)})
