@@ -141,3 +141,10 @@ def test_the_gradients_of_a_layer_before_a_mean_do_not_repeat_themselves():
     plan = plan_of(gingham.grad(loss, (0, 1)), (16, 100, 64), (64, 96))
     multiplications = sum(x.kernel.points for x in plan.launches if x.kernel.product)
     assert multiplications == 16 * 100 * 64 * 96 + 2 * 16 * 64 * 96
+
+
+def test_a_broadcast_filter_does_not_unfold_the_windows():
+    def blur(x, w):
+        return ops.nn.conv(x, ops.broadcast_to(w, (11, 11, 8, 16)), 1, "valid")
+
+    assert arena_bytes(plan_of(blur, (4, 64, 64, 8), (11, 11, 1, 16))) <= 4 * 64 * 64 * 16 * 4

@@ -20,6 +20,9 @@ CASES = {
     ),
     "every term": lambda m, x, w, row: x @ m.broadcast_to(w[:1], W),
     "terms of both": lambda m, x, w, row: m.broadcast_to(x[..., :1], X) @ m.broadcast_to(w[:1], W),
+    "an operand that is also added": lambda m, x, w, row: (
+        m.broadcast_to(x[..., :1], X) @ m.broadcast_to(w[:1], W) + x[..., :1]
+    ),
 }
 
 

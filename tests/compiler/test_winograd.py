@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graph_strategies import graph_of, run
+from graph_strategies import brute_force, graph_of, run, whole_numbers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plan_emulator import Emulator
@@ -73,3 +73,13 @@ def test_an_output_depends_on_its_own_window_alone(direction):
 
     flat = by_winograd(graph, [np.full_like(image, 0.3), weights])[0, 1:-1, 1:-1]
     assert np.all(flat[1:-1, 1:-1] == flat[1, 1])
+
+
+def test_a_gradient_that_is_broadcast_along_one_side_is_not_taken_for_a_convolution():
+    n, y, x, o, i, j, c = each_index(7)
+    operands = (n, y, o), (n, y + i, x + j, c)
+    formula = Contraction((2, 8, 6, 4, 3, 3, 5), (3, 3, 5, 4), (i, j, c, o), operands)
+    graph = graph_of(formula, [Type(x, dtypes.FLOAT32) for x in [(2, 8, 4), (2, 10, 8, 5)]])
+    emulator = Emulator(lambda x: winograd.rewrite(x, -np.inf, 1 << 20, lambda y: [y]) or [x])
+    arrays = whole_numbers(graph.inputs, 0)
+    np.testing.assert_array_equal(run(emulator, graph, arrays)[0], brute_force(formula, arrays))

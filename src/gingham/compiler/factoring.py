@@ -1,12 +1,15 @@
 """Launch -> launches: a product does not repeat its arithmetic along a broadcast operand.
 
-The gradient of a mean or a sum is such an operand, for the layer before it.
+The gradient of a mean over `t` is such an operand, `dy[b, o]`, for the layer before the mean:
+
+    dx[b, t, i] += dy[b, o] * w[i, o]     is summed once for all t
+    dw[i, o] += dy[b, o] * x[b, t, i]     sums x over t first
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from gingham.compiler import launches
@@ -28,20 +31,31 @@ def factored(launch: Launch) -> list[Launch]:
     def bound(stage: Kernel) -> Launch:
         return launches.bind(stage, slots, launch.origin)
 
-    def repeats(indices: Sequence[int]) -> int:
-        return math.prod(kernel.extents[i] for i in indices)
-
     idle = [i for i in product.batch if not product.a.offset.coefficient(i)]
-    if repeats(idle) >= FEWEST_REPEATS:
+    if _count(kernel, idle) >= FEWEST_REPEATS:
         sums, epilogue = map(bound, launches.split_epilogue(kernel, slots, alike_along=idle))
         return [*factored(sums), epilogue]
     for operand, other in (product.a, product.b), (product.b, product.a):
         serial = range(kernel.rank, len(kernel.extents))
         own = [i for i in serial if not other.offset.coefficient(i)]
-        if repeats(own) >= FEWEST_REPEATS:
+        if _is_better_summed_first(kernel, operand, own):
             sums, rest = map(bound, _summed_first(kernel, operand, own, slots))
             return [sums, *factored(rest)]
     return [launch]
+
+
+def _count(kernel: Kernel, indices: Iterable[int]) -> int:
+    return math.prod(kernel.extents[i] for i in indices)
+
+
+def _is_better_summed_first(kernel: Kernel, operand: Load, summed: Sequence[int]) -> bool:
+    if _count(kernel, summed) < FEWEST_REPEATS:
+        return False
+    epilogue = kernel.needed_for(kernel.stored_values, given=kernel.reductions)
+    is_needed_unsummed = kernel.code.index(operand) in epilogue
+    low, high = operand.offset.bounds(kernel.extents)
+    unfolds_windows = _count(kernel, {*operand.offset.indices} - {*summed}) > high - low + 1
+    return not is_needed_unsummed and not unfolds_windows
 
 
 def _summed_first(

@@ -56,7 +56,7 @@ def _windows(kernel: Kernel, image: Load, other: Load) -> list[Window]:
     found = []
     for (pixel, step), (tap, fine) in itertools.permutations(image.offset.terms, 2):
         is_summed_once = (pixel < kernel.rank) != (tap < kernel.rank)
-        is_own = min(pixel, tap) not in other.offset.indices
+        is_own = {pixel, tap} & {*other.offset.indices} == {max(pixel, tap)}  # the summed one
         is_window = abs(fine) * kernel.extents[tap] == TAPS * step
         is_window = is_window and kernel.extents[tap] % TAPS == 0 and kernel.extents[pixel] > TAPS
         if is_summed_once and is_own and is_window:
