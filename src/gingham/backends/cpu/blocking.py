@@ -3,6 +3,8 @@
 An item is a block of rows by a group of panels. It takes K in parts: a part of a panel of B stays
 in the nearest cache, and a part of the block of A in the second. K is cut by the shapes alone, so
 a result does not depend on the number of threads.
+
+With a tile of 6 x 16 on two threads, 2048 rows by 1024 columns are 48 items of 174 by 256.
 """
 
 from __future__ import annotations

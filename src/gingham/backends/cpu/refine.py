@@ -70,7 +70,7 @@ def _refine_product(launch: Launch, machine: Machine) -> Sequence[Step]:
     for product in (layout.product, layout.product.swapped()):
         if _dotting_slots(kernel, product, machine) + LAUNCH_SLOTS < layout.slots:
             return _dotted(launch, product, machine)
-    if layout.needs_packing and not _packs_for_itself(kernel, layout.product):
+    if layout.needs_packing and not _is_better_transposed_in_parts(kernel, layout.product):
         width = tiling.MOST_VECTORS * machine.lanes
         pack, launch = packing.in_panels(launch, layout.product.b, layout.column, width)
         return [pack, *refine(launch, machine)]
@@ -85,8 +85,8 @@ def _refine_product(launch: Launch, machine: Machine) -> Sequence[Step]:
     return [*products, *refine(total, machine)] if products else [total]
 
 
-def _packs_for_itself(kernel: Kernel, product: Product) -> bool:
-    """That repeats the work for each block of rows, but saves a large B a trip through memory."""
+def _is_better_transposed_in_parts(kernel: Kernel, product: Product) -> bool:
+    """Each block of rows transposes B again, but a large B is spared a trip through memory."""
     blocks = math.ceil(math.prod(kernel.extents[i] for i in product.m) / tiling.BLOCK_ROWS)
     is_large = tiling.elements(kernel, product.b) >= PACKED_FLOATS * blocks
     return is_large and tiling.is_transposable(kernel, product)

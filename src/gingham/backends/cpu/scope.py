@@ -34,7 +34,7 @@ PARAMETERS = "ptr %table, ptr %slots, i64 %begin, i64 %end, ptr noalias %scratch
 # The start of each thread's scratch memory holds zeros, for a guarded load to read instead.
 ZEROS_BYTES = 4096
 SINK_BYTES = 4096  # and the next part is for a guarded store to write instead
-SCRATCH_BYTES = 512 * 1024
+SCRATCH_BYTES = 512 * 1024  # the copies and sums of a product's largest item take about 430 KiB
 
 
 class Scope:

@@ -1,4 +1,7 @@
-"""A part of an operand, copied into scratch memory in the order in which tiles read it."""
+"""A part of an operand, copied into scratch memory in the order in which tiles read it.
+
+In strips of width 2, `x[term, i]` becomes x00 x01 x10 x11 x20 x21 ..., then x02 x03 x12 x13 ...
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,10 @@ class Strips:
     def fill(
         self, scope: Scope, memory: str, part: Sequence[Span], first: Integer, stop: Integer
     ) -> str:
-        """Copy from `first` to `stop`. Returns where the first strip's `offset` counts from."""
+        """Copy the neighbours from `first`, a multiple of the width, to `stop`.
+
+        In the first strip, a term is then at the returned pointer plus its `offset`.
+        """
         f = scope.f
         before = f.affine(self.offset, {span.axis.number: span.start for span in part})
         origin = f.advance(memory, "float", f.times(before, -1))

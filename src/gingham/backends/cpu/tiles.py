@@ -1,11 +1,13 @@
 """The tile family: matrix products, and convolutions in all three directions.
 
 A register tile of MR rows by NR columns sums over K. Each row of A is read where it lies, so a
-convolution needs no im2col; B is read in panels of NR contiguous columns. An operand whose terms
-lie far apart is copied first, a part at a time. One item does this:
+convolution needs no im2col; B is read in panels of NR contiguous columns. `blocking.py` decides
+whether either is better copied first. One item does this:
 
     for each part of K
+      copy that part of its block of A, or not
       for each panel of its group
+        copy that part of the panel, or not
         for each MR rows of its block
           fetch a share of the part of B that comes next
           sum the tile in registers, and add it to the item's sums, in scratch memory
@@ -35,7 +37,7 @@ from gingham.graph.dtypes import BOOL, FLOAT32
 LINE = 16  # floats in a line of cache
 CACHED = 1 << 16  # floats; an operand of no more stays in the second-level cache
 NEARBY = 1 << 13  # floats; an epilogue's smaller tensors are not worth fetching ahead
-MOST_FINISHED = 3  # vectors
+MOST_FINISHED = 3  # vectors at once in an epilogue; more would spill, and compile slowly
 
 Indices = dict[int, Integer]
 
@@ -289,7 +291,8 @@ class _Generator:
 
         whole = columns - columns % self.lanes
         # Vectors that are finished together hide each other's latency.
-        step = whole if whole <= MOST_FINISHED * self.lanes else whole // 2
+        vectors = whole // self.lanes
+        step = self.lanes * max(n for n in range(1, MOST_FINISHED + 1) if vectors % n == 0)
         with f.loop(tile, stop) as row:
             scope = self.scope.inner(indices | self._row_indices(f.add(item.first_row, row.index)))
             scope.compute(range(len(self.kernel.code)))

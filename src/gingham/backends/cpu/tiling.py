@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
 
 def best_layout(kernel: Kernel, machine: Machine, may_pack: bool) -> Layout:
-    """`may_pack` allows layouts that need another launch to copy B first."""
+    """Unless another launch `may_pack` B, it must be contiguous already, or transposable."""
     assert kernel.product is not None
     choices = [
         _layout(kernel, product, column, machine)
@@ -56,7 +56,7 @@ def best_layout(kernel: Kernel, machine: Machine, may_pack: bool) -> Layout:
 
 
 def is_transposable(kernel: Kernel, product: Product) -> bool:
-    """Whether the kernel can pack B for itself, a part at a time, as it can a matrix."""
+    """Whether B is a matrix with contiguous terms, which the product can turn as it copies."""
     return len(kernel.serial) == 1 and product.b.offset.coefficient(kernel.rank) == 1
 
 
