@@ -19,7 +19,7 @@ from gingham.graph.node import Graph, Input, Type
 # The lanes and spare registers of SSE, NEON, AVX2 and AVX-512, in this processor's instructions.
 DEVICES = [
     CpuDevice(replace(machine.host(), lanes=lanes, spare_registers=registers), threads)
-    for lanes, registers, threads in [(4, 13, 3), (4, 25, 1), (8, 15, 2), (16, 31, 2)]
+    for lanes, registers, threads in [(4, 13, 3), (4, 26, 1), (8, 15, 2), (16, 31, 2)]
 ]
 
 

@@ -11,12 +11,14 @@ from gingham.backends.cpu.native import ENTRY
 from gingham.graph.affine import Affine
 
 Integer: TypeAlias = str | int  # an i64: the name of a value, or a literal
+_OFTEN = ', !prof !{!"branch_weights", i32 1000, i32 1}'
 
 
 @dataclass
 class Loop:
     index: str
     carried: list[str]  # the body replaces each with its value for the next pass
+    is_hot: bool = False  # its values get registers before those of the loops beside it
 
 
 class Function:
@@ -69,7 +71,7 @@ class Function:
         yield loop
         following = self.let(f"add nsw i64 {loop.index}, {step}")
         again = self.let(f"icmp slt i64 {following}, {stop}")
-        self.do(f"br i1 {again}, label %{label}, label %{label}.end")
+        self.do(f"br i1 {again}, label %{label}, label %{label}.end{_OFTEN * loop.is_hot}")
         values = zip(names, [("i64", start), *carried], [following, *loop.carried], strict=True)
         self._lines[head:head] = [
             f"  {name} = phi {kind} [{first}, %{before}], [{later}, %{self._block}]"

@@ -27,7 +27,7 @@ def describe(triple: str, cpu: str, features: str) -> Machine:
     if "avx" in has:
         return Machine(triple, cpu, features, 8, 15 if "fma" in has else 14)
     if triple.startswith(("aarch64", "arm64")):
-        return Machine(triple, cpu, features, 4, 25)  # LLVM loads several of A ahead
+        return Machine(triple, cpu, features, 4, 26)  # LLVM loads several of A ahead
     return Machine(triple, cpu, features, 4, 13)
 
 

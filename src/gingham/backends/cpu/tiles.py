@@ -257,7 +257,7 @@ class _Generator:
         with f.loop(start, stop, axis.step, [(x.type, x.name) for x in totals]) as loop:
             running = [x._replace(name=name) for x, name in zip(totals, loop.carried, strict=True)]
             totals = trip(loop.index, running)
-            loop.carried = [x.name for x in totals]
+            loop.carried, loop.is_hot = [x.name for x in totals], len(spans) == 1
         return totals
 
     def _multiply_add(
