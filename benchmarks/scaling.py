@@ -1,10 +1,11 @@
-"""How a step on `cpu` scales with threads, size and competition. Each figure has its own process.
+"""How a step on `cpu` scales with threads, size and competition.
 
     python benchmarks/scaling.py threads NAME...   one thread against two
     python benchmarks/scaling.py busy NAME...      with a busy process on each core
     python benchmarks/scaling.py growth            ten times the batch, length, depth
 
-The names are those of workloads.py.
+The names are those of workloads.py. A shared host's speed wanders from second to second, so the two
+sides of a ratio take many short turns, and each gives the mean of all its turns.
 """
 
 import json
@@ -14,9 +15,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
-PASSES = 3
+TURN_SECONDS, RATIO_SECONDS = 0.2, 60
 # A model, and the sizes that it starts from. Its arithmetic grows as the size that is changed.
 GROWTH = {
     "cnn": {"batch": 32, "depth": 3},
@@ -51,7 +55,8 @@ def build(kind: str, batch: int, depth: int, length: int = 128) -> SimpleNamespa
     )
 
 
-def measure_here(request: dict) -> dict:
+def serve(request: dict) -> None:
+    """Takes one turn for each line of standard input, and answers with its figures."""
     import gingham.keras
 
     gingham.keras.install_backend()
@@ -78,74 +83,94 @@ def measure_here(request: dict) -> dict:
     untimed_compile, compiling = choice.cpu().compile, []
     choice.cpu().compile = timed_compile
     step()
-    times = [step()]
-    while len(times) < 5 or sum(times) < 1.5:
-        times.append(step())
-    return {
-        "step": statistics.median(times),
-        "mean": statistics.mean(times),
-        "compile": sum(compiling),
-        "memory": choice.cpu().arena_bytes,
-    }
+    once = {"memory": choice.cpu().arena_bytes, "compile": sum(compiling)}
+    for _ in sys.stdin:
+        times, end = [step()], time.perf_counter() + TURN_SECONDS
+        while time.perf_counter() < end:
+            times.append(step())
+        print(json.dumps({"step": statistics.mean(times)} | once), flush=True)
 
 
-def measure(request: dict, **variables: str) -> dict:
+@contextmanager
+def model_process(request: dict, **variables: str) -> Iterator[Callable[[], dict]]:
+    """Gives a function that has a new process, with an empty kernel cache, take a turn."""
+
+    def turn() -> dict:
+        print(file=process.stdin, flush=True)
+        return json.loads(process.stdout.readline())
+
+    command = [sys.executable, __file__, "serve", json.dumps(request)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"GINGHAM_DEVICE": "cpu", "GINGHAM_CACHE_DIR": cache} | variables
-        command = [sys.executable, __file__, "one", json.dumps(request)]
-        return json.loads(subprocess.check_output(command, env=environment))
+        with subprocess.Popen(command, env=environment, **pipes) as process:
+            turn()  # so that it has compiled before the other side starts
+            yield turn
 
 
-def best(request: dict) -> dict:
-    passes = [measure(request) for _ in range(PASSES)]
-    return {key: min(x[key] for x in passes) for key in passes[0]}
+def in_turns(*sides: Callable[[], dict]) -> list[dict]:
+    rounds, end = [], time.perf_counter() + RATIO_SECONDS
+    while time.perf_counter() < end:
+        rounds.append([turn() for turn in sides])
+    return [
+        {key: statistics.mean(turn[key] for turn in turns) for key in turns[0]}
+        for turns in zip(*rounds, strict=True)
+    ]
 
 
 def threads(*names: str) -> None:
     print("| workload | one thread, ms | two, ms | speed-up |\n|---|---|---|---|")
     for name in names:
-        request = {"name": name}
-        passes = [
-            [measure(request, GINGHAM_THREADS=n)["step"] for n in "12"] for _ in range(PASSES)
-        ]
-        one, two = map(min, zip(*passes, strict=True))
-        print(f"| {name} | {one * 1e3:.1f} | {two * 1e3:.1f} | {one / two:.2f} |", flush=True)
+        with (
+            model_process({"name": name}, GINGHAM_THREADS="1") as single,
+            model_process({"name": name}, GINGHAM_THREADS="2") as double,
+        ):
+            one, two = (side["step"] * 1e3 for side in in_turns(single, double))
+        print(f"| {name} | {one:.1f} | {two:.1f} | {one / two:.2f} |", flush=True)
+
+
+def among_rivals(turn: Callable[[], dict]) -> dict:
+    from gingham.backends.cpu.machine import usable_cores
+
+    spin = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    rivals = [subprocess.Popen(spin, stdout=subprocess.PIPE) for _ in range(usable_cores())]
+    try:
+        for rival in rivals:
+            rival.stdout.readline()
+        return turn()
+    finally:
+        for rival in rivals:
+            rival.kill()
+            rival.communicate()
 
 
 def busy(*names: str) -> None:
-    from gingham.backends.cpu.machine import usable_cores
-
     print("| workload | alone, ms | crowded, ms | slow-down |\n|---|---|---|---|")
     for name in names:
-        alone = measure({"name": name})["mean"]
-        spin = [sys.executable, "-c", "while True: pass"]
-        rivals = [subprocess.Popen(spin) for _ in range(usable_cores())]
-        try:
-            crowded = measure({"name": name})["mean"]
-        finally:
-            for rival in rivals:
-                rival.kill()
-                rival.wait()
-        print(
-            f"| {name} | {alone * 1e3:.2f} | {crowded * 1e3:.2f} | {crowded / alone:.2f} |",
-            flush=True,
-        )
+        with model_process({"name": name}) as turn:
+            sides = in_turns(turn, partial(among_rivals, turn))
+        alone, crowded = (side["step"] * 1e3 for side in sides)
+        print(f"| {name} | {alone:.2f} | {crowded:.2f} | {crowded / alone:.2f} |", flush=True)
 
 
 def growth() -> None:
     print("| model | ten times the | step | working memory | compiling |\n|---|---|---|---|---|")
     for kind, sizes in GROWTH.items():
-        small = best({"kind": kind} | sizes)
         for changed, size in sizes.items():
-            large = best({"kind": kind} | sizes | {changed: 10 * size})
+            request = {"kind": kind} | sizes
+            with (
+                model_process(request) as before,
+                model_process(request | {changed: 10 * size}) as after,
+            ):
+                small, large = in_turns(before, after)
             cells = [f"{large[key] / small[key]:.1f} x" for key in ("step", "memory", "compile")]
             print(f"| {kind} | {changed} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["one", request]:
-            print(json.dumps(measure_here(json.loads(request))))
+        case ["serve", request]:
+            serve(json.loads(request))
         case ["threads", *names]:
             threads(*names)
         case ["busy", *names]:
