@@ -8,13 +8,16 @@ from graph_strategies import graph_of, run, whole_numbers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gingham.backends.cpu import machine
+from gingham import grad, ops
+from gingham.backends.cpu import machine, tiling
+from gingham.backends.cpu.blocking import Blocking
 from gingham.backends.cpu.device import CpuDevice
 from gingham.compiler.pipeline import make_plan
 from gingham.graph import dtypes
 from gingham.graph.affine import each_index
 from gingham.graph.contraction import Contraction
 from gingham.graph.node import Graph, Input, Type
+from gingham.tracing.trace import Trace
 
 # The lanes and spare registers of SSE, NEON, AVX2 and AVX-512, in this processor's instructions.
 DEVICES = [
@@ -83,3 +86,41 @@ def test_the_bits_do_not_depend_on_how_the_threads_cut_it():
     devices = [CpuDevice(threads=n) for n in (1, 2, 7)]
     assert len({tuple(schedules(device, graph)) for device in devices}) > 1
     assert len({run(device, graph, arrays)[0].tobytes() for device in devices}) == 1
+
+
+def convolution_and_gradients(image, filters, dtype=dtypes.FLOAT32):
+    with Trace() as trace:
+        x, w = (trace.parameter(Type(s, dtype)) for s in (image, (3, 3, image[-1], filters)))
+        results = grad(lambda x, w: ops.sum(ops.nn.conv(x, w, 1, "same") ** 2), (0, 1))(x, w)
+    return Graph((trace.node(x), trace.node(w)), tuple(map(trace.node, results)))
+
+
+@pytest.mark.parametrize(
+    ("image", "slowest"),
+    [
+        ((8, 20, 20, 64), [2, 800, 800]),  # halves of the sum, and 8 x 10 x 10 tiles
+        ((5, 28, 28, 64), [36, 980, 980]),  # a sum over 245 tiles has no halves
+        ((8, 8, 8, 256), [16, 16, 36]),  # planes
+    ],
+)
+def test_threads_share_winograd_by_tile_unless_the_weights_are_larger(image, slowest):
+    graph, device = convolution_and_gradients(image, image[-1]), CpuDevice(threads=2)
+    kernels = [x.kernel for x in make_plan(graph, {}, device.target).launches]
+    firsts = []
+    for kernel in filter(lambda x: x.product, kernels):
+        layout = tiling.best_layout(kernel, device.machine, may_pack=True)
+        cut = Blocking(kernel, layout, device.machine.lanes, threads=2)
+        firsts.append(kernel.extents[next(iter(cut.counts))])
+    assert sorted(firsts) == slowest
+
+
+@pytest.mark.parametrize("image", [(8, 20, 20, 64), (7, 21, 18, 72), (1, 70, 66, 64)])
+def test_winograd_shared_by_tile_is_right_and_the_same_at_every_thread_count(image):
+    graph, rng = convolution_and_gradients(image, 64), np.random.default_rng(0)
+    arrays = [rng.standard_normal(x.shape, np.float32) for x in graph.inputs]
+    first, *others = (run(CpuDevice(threads=n), graph, arrays) for n in (1, 2, 3))
+    for results in others:
+        assert [y.tobytes() for y in results] == [y.tobytes() for y in first]
+    wide = convolution_and_gradients(image, 64, dtypes.FLOAT64)
+    for result, exact in zip(first, wide.evaluate(*[x.astype("f8") for x in arrays]), strict=True):
+        assert np.linalg.norm(result - exact) < 5e-6 * np.linalg.norm(exact)

@@ -94,7 +94,10 @@ class Blocking:
         across[self.column] = math.ceil(self.panels / panels)
         # Neighbouring items share their part of the larger operand, which is then read once.
         a_size, b_size = (tiling.footprint(kernel, x) for x in (product.a, product.b))
-        return batch | (down | across if a_size > b_size else across | down)
+        if a_size <= b_size:
+            return batch | across | down
+        # Rows that come first stay slowest: a thread then has the same ones in the next kernel.
+        return (down | batch if product.m[0] == 0 else batch | down) | across
 
 
 def _even_pieces(whole: int, longest: int) -> list[int]:

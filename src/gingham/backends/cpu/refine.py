@@ -13,9 +13,11 @@ from gingham.backends.cpu import streams, tiling
 from gingham.backends.cpu.machine import Machine
 from gingham.backends.cpu.sharing import sharing_loads
 from gingham.compiler import launches, packing, winograd
-from gingham.compiler.code import unrolled
+from gingham.compiler.code import reindexed, unrolled
 from gingham.compiler.kernel import Kernel, Product
 from gingham.compiler.plan import Buffer, Launch, Slot, Step
+from gingham.compiler.windows import as_convolution
+from gingham.graph.affine import Affine
 from gingham.graph.node import Type
 
 ENOUGH_OUTPUTS = 1 << 17  # of a product, to keep threads busy without cutting its sums
@@ -26,6 +28,8 @@ LANE_RUN = 512
 MOST_DOTTED_COLUMNS = 8
 WINOGRAD_SAVING = 25  # multiplications that cost as much as writing a float to cache and reading it
 WINOGRAD_FLOATS = 1 << 21  # a share of the last-level cache
+TILES_FIRST_RATIO = 2  # of the image's planes to the weights', which each thread then reads whole
+HALVING_RATIO = 6  # of a weight gradient's operands to its sums, which each half then writes whole
 PACKED_FLOATS = 1 << 17  # a packed operand of more leaves the second-level cache
 LAUNCH_SLOTS = 20_000  # what one more kernel must save
 
@@ -74,7 +78,7 @@ def _refine_product(launch: Launch, machine: Machine) -> Sequence[Step]:
         width = tiling.MOST_VECTORS * machine.lanes
         pack, launch = packing.in_panels(launch, layout.product.b, layout.column, width)
         return [pack, *refine(launch, machine)]
-    again = partial(refine, machine=machine)
+    again = partial(_refine_winograd_stage, direct=kernel, machine=machine)
     if stages := winograd.rewrite(launch, WINOGRAD_SAVING, WINOGRAD_FLOATS, again):
         return stages
     terms = math.prod(kernel.serial)
@@ -83,6 +87,33 @@ def _refine_product(launch: Launch, machine: Machine) -> Sequence[Step]:
         return [launch]
     *products, total = launches.split_reduction(launch, run)
     return [*products, *refine(total, machine)] if products else [total]
+
+
+def _refine_winograd_stage(launch: Launch, direct: Kernel, machine: Machine) -> Sequence[Step]:
+    """Where tiles are many, threads share the products by tile, as they share the transforms.
+
+    Shared by plane, half the floats would pass to another core and back. If the two have no cache
+    in common, that costs as much as the product.
+    """
+    kernel, product = launch.kernel, launch.kernel.product
+    if product is None:
+        return refine(launch, machine)
+    image, other = (tiling.elements(kernel, x) for x in (product.a, product.b))
+    convolution = as_convolution(direct)
+    if convolution and convolution.sums_pixels:  # over the tiles, so the sum itself is halved
+        *runs, total = launches.split_reduction(launch, math.ceil(math.prod(kernel.serial) / 2))
+        is_even = len(runs) == 1  # a remainder's launch would be shared by plane again
+        if is_even and image + other >= HALVING_RATIO * math.prod(kernel.parallel):
+            return [*refine(runs[0], machine), *refine(total, machine)]
+    elif image >= TILES_FIRST_RATIO * other:
+        launch = _rebound(launch, _with_first(kernel, product.m[0]))
+    return refine(launch, machine)
+
+
+def _with_first(kernel: Kernel, index: int) -> Kernel:
+    order = sorted(range(len(kernel.extents)), key=lambda i: i != index)
+    numbers = {old: Affine.of(new) for new, old in enumerate(order)}
+    return reindexed(kernel, tuple(kernel.extents[i] for i in order), kernel.rank, numbers)
 
 
 def _is_better_transposed_in_parts(kernel: Kernel, product: Product) -> bool:
