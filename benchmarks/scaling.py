@@ -5,7 +5,8 @@
     python benchmarks/scaling.py growth            ten times the batch, length, depth
 
 The names are those of workloads.py. A shared host's speed wanders from second to second, so the two
-sides of a ratio take many short turns, and each gives the mean of all its turns.
+sides of a ratio take many short turns, and each gives the mean of all its turns. Compiling is timed
+once.
 """
 
 import json
@@ -15,17 +16,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
 TURN_SECONDS, RATIO_SECONDS = 0.2, 60
-# A model, and the sizes that it starts from. Its arithmetic grows as the size that is changed.
+CROWDED_TURNS = 8  # in a row, so that the system's scheduler settles
+# A model, and the sizes that it starts from.
 GROWTH = {
     "cnn": {"batch": 32, "depth": 3},
     "lstm": {"batch": 32, "length": 40, "depth": 1},
-    "transformer": {"batch": 4, "depth": 1},
+    "transformer": {"batch": 4, "length": 128, "depth": 1},
 }
 
 
@@ -53,6 +55,13 @@ def build(kind: str, batch: int, depth: int, length: int = 128) -> SimpleNamespa
     return SimpleNamespace(
         model=model, x=rng.random((batch, *shape), "f4"), y=rng.random((batch, shape[-1]), "f4")
     )
+
+
+def arithmetic_growth(kind: str, changed: str) -> float:
+    if (kind, changed) != ("transformer", "length"):
+        return 10
+    dense, attention = 13 * 128 * 128, 2 * 128 * GROWTH[kind]["length"]  # products for each token
+    return 10 * (dense + 10 * attention) / (dense + attention)
 
 
 def serve(request: dict) -> None:
@@ -97,7 +106,7 @@ def model_process(request: dict, **variables: str) -> Iterator[Callable[[], dict
 
     def turn() -> dict:
         print(file=process.stdin, flush=True)
-        return json.loads(process.stdout.readline())
+        return json.loads(process.stdout.readline() or sys.exit(f"{request} failed; see above."))
 
     command = [sys.executable, __file__, "serve", json.dumps(request)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -108,14 +117,15 @@ def model_process(request: dict, **variables: str) -> Iterator[Callable[[], dict
             yield turn
 
 
+def mean(turns: Sequence[dict]) -> dict:
+    return {key: statistics.mean(turn[key] for turn in turns) for key in turns[0]}
+
+
 def in_turns(*sides: Callable[[], dict]) -> list[dict]:
     rounds, end = [], time.perf_counter() + RATIO_SECONDS
     while time.perf_counter() < end:
         rounds.append([turn() for turn in sides])
-    return [
-        {key: statistics.mean(turn[key] for turn in turns) for key in turns[0]}
-        for turns in zip(*rounds, strict=True)
-    ]
+    return [mean(turns) for turns in zip(*rounds, strict=True)]
 
 
 def threads(*names: str) -> None:
@@ -135,9 +145,12 @@ def among_rivals(turn: Callable[[], dict]) -> dict:
     spin = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
     rivals = [subprocess.Popen(spin, stdout=subprocess.PIPE) for _ in range(usable_cores())]
     try:
+        if hasattr(os, "sched_setaffinity"):
+            for rival, core in zip(rivals, sorted(os.sched_getaffinity(0)), strict=False):
+                os.sched_setaffinity(rival.pid, [core])
         for rival in rivals:
             rival.stdout.readline()
-        return turn()
+        return mean([turn() for _ in range(CROWDED_TURNS)])
     finally:
         for rival in rivals:
             rival.kill()
@@ -154,7 +167,8 @@ def busy(*names: str) -> None:
 
 
 def growth() -> None:
-    print("| model | ten times the | step | working memory | compiling |\n|---|---|---|---|---|")
+    print("| model | ten times the | arithmetic | step | working memory | compiling |")
+    print("|---|---|---|---|---|---|")
     for kind, sizes in GROWTH.items():
         for changed, size in sizes.items():
             request = {"kind": kind} | sizes
@@ -163,7 +177,8 @@ def growth() -> None:
                 model_process(request | {changed: 10 * size}) as after,
             ):
                 small, large = in_turns(before, after)
-            cells = [f"{large[key] / small[key]:.1f} x" for key in ("step", "memory", "compile")]
+            ratios = [large[key] / small[key] for key in ("step", "memory", "compile")]
+            cells = [f"{x:.1f} x" for x in (arithmetic_growth(kind, changed), *ratios)]
             print(f"| {kind} | {changed} |", " | ".join(cells), "|", flush=True)
 
 
