@@ -47,6 +47,21 @@ def test_few_columns_and_far_apart_rows(device):
 
 
 @pytest.mark.parametrize(
+    "use",
+    [lambda y: y - y.T, lambda y: y - y[::-1], lambda y: y - y[0], lambda y: y - y.max(1)[:, None]],
+    ids=["transposed", "reversed", "broadcast", "in place"],
+)
+def test_a_temporary_is_overwritten_only_where_it_has_been_read(device, use):
+    def function(x, w):
+        y = x @ w
+        return use(y) @ w, use(y).sum(0)
+
+    x, w = whole(200, 200), whole(200, 200)
+    for result, expected in zip(gingham.jit(function)(x, w), function(x, w), strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize(
     ("image", "taps", "filters", "stride"),
     [
         ((6, 21, 18, 80), 3, 72, 1),  # Winograd, with ragged tiles

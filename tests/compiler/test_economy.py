@@ -47,6 +47,14 @@ def test_adam_is_the_epilogue_of_the_gradient_and_writes_in_place():
     assert (len(plan.launches), arena_bytes(plan)) == (1, 0)
 
 
+def test_attention_and_its_gradient_hold_two_matrices_of_scores():
+    def loss(q, k, v):
+        return ops.sum((ops.nn.softmax(q @ k.T) @ v) ** 2)
+
+    plan = plan_of(gingham.grad(loss, argnums=(0, 1, 2)), *[(1024, 16)] * 3)
+    assert arena_bytes(plan) < 2.1 * 4 * 1024 * 1024
+
+
 def test_a_padded_convolution_does_not_copy_its_input():
     def network(x, w):
         return ops.nn.conv(ops.nn.relu(ops.nn.conv(x, w, 1, "valid")), w, 1, "same")

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
-from gingham.compiler.plan import Buffer, Loop, Plan, Repeat, Step, nested, touched, walk
+from gingham.compiler.plan import (
+    Buffer,
+    Launch,
+    Loop,
+    Plan,
+    Repeat,
+    Slot,
+    Step,
+    nested,
+    touched,
+    walk,
+)
 
 
 def lifetimes(plan: Plan) -> dict[Buffer, tuple[int, int]]:
@@ -38,6 +51,9 @@ def arena(plan: Plan, alignment: int) -> tuple[dict[Buffer, int], int]:
     The largest are placed first, each as low as it fits: small ones cannot then split a gap.
     """
     spans = lifetimes(plan)
+    hosts = _in_place(plan, spans)
+    for guest, host in hosts.items():
+        spans[host] = spans[host][0], spans.pop(guest)[1]
     buffers = sorted(spans, key=lambda x: -x.type.nbytes)
     firsts, lasts = np.array([spans[x] for x in buffers], np.int64).reshape(-1, 2).T
     sizes = np.array([-(-x.type.nbytes // alignment) * alignment for x in buffers], np.int64)
@@ -48,4 +64,38 @@ def arena(plan: Plan, alignment: int) -> tuple[dict[Buffer, int], int]:
         gap_starts = np.maximum.accumulate(np.append(0, starts[rivals] + sizes[rivals]))
         fits = np.append(starts[rivals] - gap_starts[:-1] >= size, True)
         starts[n] = gap_starts[np.argmax(fits)]
-    return dict(zip(buffers, starts.tolist(), strict=True)), int((starts + sizes).max(initial=0))
+    offsets = dict(zip(buffers, starts.tolist(), strict=True))
+    offsets |= {guest: offsets[host] for guest, host in hosts.items()}
+    return offsets, int((starts + sizes).max(initial=0))
+
+
+def _in_place(plan: Plan, spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, Buffer]:
+    """Results that replace an operand at its last use, each with the first owner of that memory.
+
+    Not inside loops, whose next pass may need the operand.
+    """
+    hosts: dict[Buffer, Buffer] = {}
+    outermost = set(map(id, plan.steps))
+    for now, step in enumerate(walk(plan.steps), 1):
+        if isinstance(step, Launch) and id(step) in outermost:
+            temporaries, writes = [x for x in step.slots if x.buffer in spans], step.writes
+            dying = [x for x in temporaries if spans[x.buffer][1] == now and x.buffer not in writes]
+            for new in temporaries:
+                is_born = spans[new.buffer][0] == now and new.buffer in writes
+                old = next((x for x in dying if is_born and _may_replace(step, new, x)), None)
+                if old:
+                    dying.remove(old)
+                    hosts[new.buffer] = hosts.get(old.buffer, old.buffer)
+    return hosts
+
+
+def _may_replace(launch: Launch, new: Slot, old: Slot) -> bool:
+    """Whether each point touches only its own element, and that is at the same place in both."""
+    kernel, a, b = launch.kernel, new.buffer.type, old.buffer.type
+    accesses = (x for x in kernel.accesses if launch.slots[cast(int, x.buffer)] in (new, old))
+    return (
+        not (kernel.reductions or kernel.is_scatter)
+        and kernel.points == math.prod(a.shape) == math.prod(b.shape)
+        and (new.offset, a.dtype.itemsize) == (old.offset, b.dtype.itemsize)
+        and len({(x.offset, x.shift) for x in accesses}) == 1
+    )
