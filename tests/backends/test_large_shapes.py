@@ -61,6 +61,15 @@ def test_a_temporary_is_overwritten_only_where_it_has_been_read(device, use):
         np.testing.assert_array_equal(result, expected)
 
 
+def test_a_temporary_is_not_overwritten_by_a_wider_result(device):
+    def function(x, w):
+        narrow = (x @ w).astype("int8")
+        return (narrow - narrow.max(1)[:, None]).astype("float32") @ w
+
+    x, w = whole(200, 15), whole(15, 15)
+    np.testing.assert_array_equal(gingham.jit(function)(x, w), function(x, w))
+
+
 @pytest.mark.parametrize(
     ("image", "taps", "filters", "stride"),
     [

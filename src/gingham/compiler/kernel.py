@@ -10,6 +10,7 @@ serial, and a `Reduce` aggregates over all of them. A row sum of a 4 x 100 matri
 
 Rules that every backend may rely on:
 - No `Reduce` depends on another, and stores depend on serial indices only in a scatter.
+- Outside a scatter, no two points store to one element.
 - A point's loads come before its stores: a buffer may be overwritten where it was just read.
 - Buffers hold integers, float32 or float64. Booleans and narrow floats are converted in the code.
 - No operation is given what C leaves undefined, though signed integers wrap around.

@@ -1,4 +1,7 @@
-"""Plan -> where its temporary buffers live. Two may share memory if their lives do not overlap."""
+"""Plan -> where its temporary buffers live.
+
+Two may share memory if their lives do not overlap, or if one replaces the other in a launch.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,7 @@ def arena(plan: Plan, alignment: int) -> tuple[dict[Buffer, int], int]:
     """
     spans = lifetimes(plan)
     hosts = _in_place(plan, spans)
-    for guest, host in hosts.items():
+    for guest, host in hosts.items():  # in order, so each host ends with its last guest
         spans[host] = spans[host][0], spans.pop(guest)[1]
     buffers = sorted(spans, key=lambda x: -x.type.nbytes)
     firsts, lasts = np.array([spans[x] for x in buffers], np.int64).reshape(-1, 2).T
@@ -72,7 +75,7 @@ def arena(plan: Plan, alignment: int) -> tuple[dict[Buffer, int], int]:
 def _in_place(plan: Plan, spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, Buffer]:
     """Results that replace an operand at its last use, each with the first owner of that memory.
 
-    Not inside loops, whose next pass may need the operand.
+    Only outside loops and branches: a loop's next pass may need the operand.
     """
     hosts: dict[Buffer, Buffer] = {}
     outermost = set(map(id, plan.steps))
@@ -80,10 +83,9 @@ def _in_place(plan: Plan, spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, 
         if isinstance(step, Launch) and id(step) in outermost:
             temporaries, writes = [x for x in step.slots if x.buffer in spans], step.writes
             dying = [x for x in temporaries if spans[x.buffer][1] == now and x.buffer not in writes]
-            for new in temporaries:
-                is_born = spans[new.buffer][0] == now and new.buffer in writes
-                old = next((x for x in dying if is_born and _may_replace(step, new, x)), None)
-                if old:
+            born = [x for x in temporaries if spans[x.buffer][0] == now and x.buffer in writes]
+            for new in born:
+                if old := next((x for x in dying if _may_replace(step, new, x)), None):
                     dying.remove(old)
                     hosts[new.buffer] = hosts.get(old.buffer, old.buffer)
     return hosts
