@@ -11,6 +11,8 @@ from gingham.graph.affine import Affine, each_index
 from gingham.graph.contraction import Contraction, Iota
 from gingham.graph.movement import Assemble, Gather, Reshape, Scatter
 from gingham.graph.node import Graph, Input, Type
+from gingham.tracing import trees
+from gingham.tracing.trace import Trace
 
 SMALL = st.sampled_from([1, 2, 2, 3, 3, 4, 5, 7, 0])
 # Around the vector widths and tile sizes, so that every tail is met.
@@ -107,6 +109,13 @@ def any_convolution(draw):
 def graph_of(formula, types):
     inputs = tuple(Input(x)() for x in types)
     return Graph(inputs, (formula(*inputs),))
+
+
+def graph_of_function(function, *shapes):
+    with Trace() as trace:
+        inputs = [trace.parameter(Type(shape, dtypes.FLOAT32)) for shape in shapes]
+        outputs = trees.tensors(function(*inputs))[0]
+    return Graph(tuple(map(trace.node, inputs)), tuple(map(trace.node, outputs)))
 
 
 @st.composite

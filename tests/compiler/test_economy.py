@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from graph_strategies import graph_of_function
 
 import gingham
 from gingham import ops
@@ -12,20 +13,12 @@ from gingham.backends.cpu.device import CpuDevice
 from gingham.compiler import memory
 from gingham.compiler.pipeline import make_plan
 from gingham.compiler.plan import Loop
-from gingham.graph import dtypes
-from gingham.graph.node import Graph, Type
-from gingham.tracing import trees
-from gingham.tracing.trace import Trace
 
 AVX2 = CpuDevice(machine.describe("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma"), 2)
 
 
 def plan_of(function, *shapes, donations=None):
-    with Trace() as trace:
-        inputs = [trace.parameter(Type(shape, dtypes.FLOAT32)) for shape in shapes]
-        outputs = trees.tensors(function(*inputs))[0]
-    graph = Graph(tuple(map(trace.node, inputs)), tuple(map(trace.node, outputs)))
-    return make_plan(graph, donations or {}, AVX2.target)
+    return make_plan(graph_of_function(function, *shapes), donations or {}, AVX2.target)
 
 
 def arena_bytes(plan):
@@ -53,6 +46,16 @@ def test_attention_and_its_gradient_hold_two_matrices_of_scores():
 
     plan = plan_of(gingham.grad(loss, argnums=(0, 1, 2)), *[(1024, 16)] * 3)
     assert arena_bytes(plan) < 2.1 * 4 * 1024 * 1024
+
+
+def test_long_attention_holds_whole_only_the_scores_that_its_gradient_needs():
+    def attend(q, k, v):
+        return ops.nn.softmax(ops.einsum("bqd,bkd->bqk", q, k)) @ v
+
+    shapes, scores = [(16, 1024, 16)] * 3, 4 * 16 * 1024 * 1024
+    gradient = gingham.grad(lambda *x: ops.sum(attend(*x) ** 2), argnums=(0, 1, 2))
+    assert arena_bytes(plan_of(gradient, *shapes)) < 1.1 * scores
+    assert arena_bytes(plan_of(attend, *shapes)) < 0.1 * scores
 
 
 def test_a_padded_convolution_does_not_copy_its_input():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -116,6 +116,12 @@ def reindexed(kernel: Kernel, extents: dtypes.Shape, rank: int, indices: Substit
     numbers = code.copy(kernel, kernel.needed_for(kernel.stored_values), indices)
     stores = tuple(moved_access(store, numbers, indices) for store in kernel.stores)
     return Kernel(extents, rank, tuple(code.instructions), stores)
+
+
+def permuted(kernel: Kernel, order: Sequence[int], rank: int) -> Kernel:
+    """Over these of its indices, in this order. The stores must need no other."""
+    numbers = {old: Affine.of(new) for new, old in enumerate(order)}
+    return reindexed(kernel, tuple(kernel.extents[i] for i in order), rank, numbers)
 
 
 def unrolled(kernel: Kernel, index: int, factor: int) -> Kernel:

@@ -200,6 +200,14 @@ class Kernel:
                 total += math.prod(self.extents[i] for i in indices)
         return total
 
+    def steps_along(self, index: int) -> dict[Hashable, int] | None:
+        """How far each buffer moves on with an index, if the index does nothing else."""
+        steps = {(x.buffer, x.offset.coefficient(index)) for x in self.accesses}
+        only_advances = len(steps) == len(self.buffers) and all(step >= 0 for _, step in steps)
+        counts = (x.expression for x in self.code if isinstance(x, Index | Within))
+        is_counted = any(x.coefficient(index) for x in counts)
+        return dict(steps) if only_advances and not is_counted else None
+
     def needed_for(self, values: Sequence[int], given: Sequence[int] = ()) -> list[int]:
         """These values and all that they use, in order, leaving out `given` and what is behind."""
         needed, known = set(values), set(given)

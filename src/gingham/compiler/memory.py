@@ -6,7 +6,7 @@ Two may share memory if their lives do not overlap, or if one replaces the other
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -75,20 +75,31 @@ def arena(plan: Plan, alignment: int) -> tuple[dict[Buffer, int], int]:
 def _in_place(plan: Plan, spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, Buffer]:
     """Results that replace an operand at its last use, each with the first owner of that memory.
 
-    Only outside loops and branches: a loop's next pass may need the operand.
+    In a loop or a branch both must live only there: a loop's next pass may need any other.
     """
     hosts: dict[Buffer, Buffer] = {}
-    outermost = set(map(id, plan.steps))
-    for now, step in enumerate(walk(plan.steps), 1):
-        if isinstance(step, Launch) and id(step) in outermost:
-            temporaries, writes = [x for x in step.slots if x.buffer in spans], step.writes
-            dying = [x for x in temporaries if spans[x.buffer][1] == now and x.buffer not in writes]
-            born = [x for x in temporaries if spans[x.buffer][0] == now and x.buffer in writes]
-            for new in born:
-                if old := next((x for x in dying if _may_replace(step, new, x)), None):
-                    dying.remove(old)
-                    hosts[new.buffer] = hosts.get(old.buffer, old.buffer)
+    for now, step, block in _launches_in_blocks(plan.steps, 1):
+        lives = {x: spans[x.buffer] for x in step.slots if x.buffer in spans}
+        own = {x: life for x, life in lives.items() if life[0] in block and life[1] in block}
+        writes = step.writes
+        dying = [x for x, (_, last) in own.items() if last == now and x.buffer not in writes]
+        for new in (x for x, (first, _) in own.items() if first == now and x.buffer in writes):
+            if old := next((x for x in dying if _may_replace(step, new, x)), None):
+                dying.remove(old)
+                hosts[new.buffer] = hosts.get(old.buffer, old.buffer)
     return hosts
+
+
+def _launches_in_blocks(steps: Sequence[Step], now: int) -> Iterator[tuple[int, Launch, range]]:
+    """Each with its time, as `lifetimes` counts it, and the times of the body that it stands in."""
+    lengths = [len([*walk([step])]) for step in steps]
+    block = range(now, now + sum(lengths))
+    for step, length in zip(steps, lengths, strict=True):
+        if isinstance(step, Launch):
+            yield now, step, block
+        else:
+            yield from _launches_in_blocks(nested(step), now + 1)
+        now += length
 
 
 def _may_replace(launch: Launch, new: Slot, old: Slot) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 
 from gingham.compiler import launches
 from gingham.compiler.factoring import factored
@@ -28,6 +30,7 @@ from gingham.compiler.plan import (
     written,
 )
 from gingham.compiler.simplify import simplify
+from gingham.compiler.slicing import in_slices
 from gingham.graph.calls import Call, HostCall, Result
 from gingham.graph.control import Cond, Scan, While
 from gingham.graph.movement import Identity, holder
@@ -65,7 +68,7 @@ def _lower(
 
     buffers = _Buffers(given | {y: buffer for y, buffer in wanted.items() if y not in replaces})
     buffers.update({y: wanted[y] for y in in_place})
-    steps = [step for task in tasks for step in _steps(task, buffers, target)]
+    steps = [*_steps(tasks, buffers, {*inputs, *[buffers[y] for y in wanted]}, target)]
     return steps + _copies([buffers[y] for y in detours], [wanted[y] for y in detours], target)
 
 
@@ -102,12 +105,37 @@ def _copies(sources: Sequence[Buffer], targets: Sequence[Buffer], target: Target
     return [refined for launch in copies for refined in target.refine(launch)]
 
 
-def _steps(task: Task, buffers: _Buffers, target: Target) -> Sequence[Step]:
-    if task.kernel:
-        slots: dict[Hashable, Slot] = {x: Slot(buffers[x]) for x in task.reads | task.writes}
-        launch = launches.bind(task.kernel, slots, ", ".join(filter(None, task.origins)))
-        return [step for stage in factored(launch) for step in target.refine(stage)]
+def _steps(
+    tasks: Sequence[Task], buffers: _Buffers, lasting: Collection[Buffer], target: Target
+) -> Iterator[Step]:
+    runs = [[*run] for _, run in groupby(tasks, lambda task: task.kernel is None)]
+    used = [{buffers[x] for task in run for x in task.reads | task.writes} for run in runs]
+    shared = {x for x, count in Counter(x for each in used for x in each).items() if count > 1}
+    shared.update(lasting)
+    for run in runs:
+        if run[0].kernel is None:
+            yield from (step for task in run for step in _call(task, buffers, target))
+            continue
+        stages = [stage for task in run for stage in factored(_launch(task, buffers))]
+        for step in in_slices(stages, shared, target.huge_bytes):
+            yield from _refined(step, target)
 
+
+def _launch(task: Task, buffers: _Buffers) -> Launch:
+    assert task.kernel
+    slots: dict[Hashable, Slot] = {x: Slot(buffers[x]) for x in task.reads | task.writes}
+    return launches.bind(task.kernel, slots, ", ".join(filter(None, task.origins)))
+
+
+def _refined(step: Step, target: Target) -> Sequence[Step]:
+    if isinstance(step, Launch):
+        return target.refine(step)
+    assert isinstance(step, Loop)
+    once, body = _hoisted([y for x in step.body for y in _refined(x, target)], {*step.windows})
+    return [*once, replace(step, body=body)]
+
+
+def _call(task: Task, buffers: _Buffers, target: Target) -> Sequence[Step]:
     call = task.node.op
     assert isinstance(call, Call)
     operands = [buffers[holder(x)] for x in task.node.inputs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -95,6 +96,7 @@ class Target:
     most_buffers: int  # arguments of one kernel; at least 4
     # Replaces a launch by the steps that suit the device, such as a reduction in two stages.
     refine: Refine = lambda launch: [launch]
+    huge_bytes: float = math.inf  # a short-lived tensor of this size is better made in slices
 
 
 def nested(step: Step) -> Sequence[Step]:

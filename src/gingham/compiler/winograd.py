@@ -17,9 +17,9 @@ from dataclasses import replace
 from functools import reduce
 
 from gingham.compiler import launches
-from gingham.compiler.code import Access, Code, Value, moved_access, reindexed
+from gingham.compiler.code import Access, Code, Value, moved_access, permuted
 from gingham.compiler.cook_toom import matrices, transformed
-from gingham.compiler.kernel import Index, Instruction, Kernel, Load, Reduce, Store, Within
+from gingham.compiler.kernel import Instruction, Kernel, Load, Reduce, Store, Within
 from gingham.compiler.plan import Buffer, Launch, Loop, Refine, Slot, Step
 from gingham.compiler.windows import TAPS, Convolution, as_convolution
 from gingham.graph.affine import Affine, flat_offset
@@ -54,17 +54,12 @@ def _part(planes: _Planes, most_floats: int) -> tuple[int, int]:
     kernel, image = planes.kernel, planes.convolution.image
     batch = max(image.offset.indices, key=image.offset.coefficient)
     extent = kernel.extents[batch]
-    steps = {(x.buffer, x.offset.coefficient(batch)) for x in kernel.accesses}
-    counted = {
-        i for x in kernel.code if isinstance(x, Index | Within) for i in x.expression.indices
-    }
     is_summed = batch >= kernel.rank
     is_shared = batch in planes.other_indices
     is_batch = (
         is_summed and is_shared if planes.convolution.sums_pixels else not (is_summed or is_shared)
     )
-    only_advances = len(steps) == len(kernel.buffers) and all(step >= 0 for _, step in steps)
-    if not is_batch or not only_advances or batch in counted | planes.windowed:
+    if not is_batch or kernel.steps_along(batch) is None or batch in planes.windowed:
         return batch, extent
     # Each part reads or writes all of the weights' planes, so it should hold as much again.
     room = max(most_floats, 2 * planes.weight_floats)
@@ -172,8 +167,7 @@ class _Planes:
         self, code: Code, stores: Iterable[Store], order: Sequence[int], rank: int
     ) -> Kernel:
         kernel = Kernel(tuple(self.extents), 0, tuple(code.instructions), tuple(stores))
-        numbers = {old: Affine.of(new) for new, old in enumerate(order)}
-        return reindexed(kernel, tuple(self.extents[i] for i in order), rank, numbers)
+        return permuted(kernel, order, rank)
 
     def _place(
         self, code: Code, point: Sequence[int], count: int

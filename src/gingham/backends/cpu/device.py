@@ -29,6 +29,7 @@ from gingham.graph.node import Graph, Type
 from gingham.locks import Lock
 
 MOST_BUFFERS = 24  # each needs a pointer in the inner loop
+HUGE_BYTES = 1 << 25  # a tensor that is past the last-level cache
 SHARED_CYCLES = 12_000  # less work than this is done sooner by one thread than handed out
 GRAIN_CYCLES = 20_000  # enough to hide the cost of taking a share
 
@@ -41,7 +42,7 @@ class CpuDevice(HostDevice):
     ) -> None:
         self.machine = processor or machine.host()
         self.threads = threads or settings.threads() or machine.usable_cores()
-        self.target = Target(MOST_BUFFERS, partial(refine, machine=self.machine))
+        self.target = Target(MOST_BUFFERS, partial(refine, machine=self.machine), HUGE_BYTES)
         self.compiled = lru_cache(8192)(self._compile_kernel)
         self._arena = HostStorage.empty(Type((0,), UINT8))
         self.lock = Lock()

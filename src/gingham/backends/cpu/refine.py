@@ -13,11 +13,10 @@ from gingham.backends.cpu import streams, tiling
 from gingham.backends.cpu.machine import Machine
 from gingham.backends.cpu.sharing import sharing_loads
 from gingham.compiler import launches, packing, winograd
-from gingham.compiler.code import reindexed, unrolled
+from gingham.compiler.code import permuted, unrolled
 from gingham.compiler.kernel import Kernel, Product
 from gingham.compiler.plan import Buffer, Launch, Slot, Step
 from gingham.compiler.windows import as_convolution
-from gingham.graph.affine import Affine
 from gingham.graph.node import Type
 
 ENOUGH_OUTPUTS = 1 << 17  # of a product, to keep threads busy without cutting its sums
@@ -106,14 +105,9 @@ def _refine_winograd_stage(launch: Launch, direct: Kernel, machine: Machine) -> 
         if is_even and image + other >= HALVING_RATIO * math.prod(kernel.parallel):
             return [*refine(runs[0], machine), *refine(total, machine)]
     elif image >= TILES_FIRST_RATIO * other:
-        launch = _rebound(launch, _with_first(kernel, product.m[0]))
+        tiles_first = sorted(range(len(kernel.extents)), key=lambda i: i != product.m[0])
+        launch = _rebound(launch, permuted(kernel, tiles_first, kernel.rank))
     return refine(launch, machine)
-
-
-def _with_first(kernel: Kernel, index: int) -> Kernel:
-    order = sorted(range(len(kernel.extents)), key=lambda i: i != index)
-    numbers = {old: Affine.of(new) for new, old in enumerate(order)}
-    return reindexed(kernel, tuple(kernel.extents[i] for i in order), kernel.rank, numbers)
 
 
 def _is_better_transposed_in_parts(kernel: Kernel, product: Product) -> bool:
