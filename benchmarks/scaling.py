@@ -64,6 +64,15 @@ def arithmetic_growth(kind: str, changed: str) -> float:
     return 10 * (dense + 10 * attention) / (dense + attention)
 
 
+def saved_bytes(plan) -> int:
+    """Of the temporaries that are made before the step reads its targets, and needed after."""
+    from gingham.compiler.memory import lifetimes
+    from gingham.compiler.plan import touched, walk
+
+    turn = next(n for n, x in enumerate(walk(plan.steps), 1) if plan.inputs[-1] in touched(x))
+    return sum(x.type.nbytes for x, (first, last) in lifetimes(plan).items() if first < turn < last)
+
+
 def serve(request: dict) -> None:
     """Takes one turn for each line of standard input, and answers with its figures."""
     import gingham.keras
@@ -87,12 +96,15 @@ def serve(request: dict) -> None:
         start = time.perf_counter()
         program = untimed_compile(*arguments)
         compiling.append(time.perf_counter() - start)
+        plans.append(program._plan)
         return program
 
-    untimed_compile, compiling = choice.cpu().compile, []
+    untimed_compile, compiling, plans = choice.cpu().compile, [], []
     choice.cpu().compile = timed_compile
     step()
     once = {"memory": choice.cpu().arena_bytes, "compile": sum(compiling)}
+    if "kind" in request:
+        once["saved"] = saved_bytes(max(plans, key=lambda plan: len(plan.launches)))
     for _ in sys.stdin:
         times, end = [step()], time.perf_counter() + TURN_SECONDS
         while time.perf_counter() < end:
@@ -167,8 +179,8 @@ def busy(*names: str) -> None:
 
 
 def growth() -> None:
-    print("| model | ten times the | arithmetic | step | working memory | compiling |")
-    print("|---|---|---|---|---|---|")
+    print("| model | ten times the | arithmetic | step | saved | working memory | compiling |")
+    print("|---|---|---|---|---|---|---|")
     for kind, sizes in GROWTH.items():
         for changed, size in sizes.items():
             request = {"kind": kind} | sizes
@@ -177,7 +189,7 @@ def growth() -> None:
                 model_process(request | {changed: 10 * size}) as after,
             ):
                 small, large = in_turns(before, after)
-            ratios = [large[key] / small[key] for key in ("step", "memory", "compile")]
+            ratios = [large[key] / small[key] for key in ("step", "saved", "memory", "compile")]
             cells = [f"{x:.1f} x" for x in (arithmetic_growth(kind, changed), *ratios)]
             print(f"| {kind} | {changed} |", " | ".join(cells), "|", flush=True)
 
