@@ -1,6 +1,7 @@
 """Slicing, forced onto small tensors: the same answers as the interpreter gives."""
 
 from dataclasses import replace
+from functools import reduce
 from unittest import mock
 
 import numpy as np
@@ -89,3 +90,23 @@ def test_convolutions_in_slices_are_the_interpreters(make_device):
     assert any(isinstance(x, Loop) for x in make_plan(graph, {}, device.target).steps)
     arrays = whole_numbers(graph.inputs, 0)
     np.testing.assert_array_equal(run(device, graph, arrays), graph.evaluate(*arrays))
+
+
+@pytest.mark.parametrize(("rows", "slices"), [(1 << 20, [16]), (1_000_018, []), (1_000_003, [])])
+def test_an_awkward_extent_is_not_cut_into_crumbs(rows, slices):
+    graph = graph_of_function(lambda x: ops.argmax(ops.nn.softmax(x), axis=-1), (rows, 10))
+    steps = make_plan(graph, {}, CpuDevice().target).steps
+    assert [x.length for x in steps if isinstance(x, Loop)] == slices
+
+
+def test_the_search_for_slices_is_linear_in_depth():
+    def launches_examined(depth):
+        def chain(x, *weights):
+            return ops.sum(reduce(lambda x, w: ops.nn.relu(x @ w), weights, x), axis=1)
+
+        graph = graph_of_function(chain, (1 << 18, 32), *[(32, 32)] * depth)
+        with mock.patch.object(slicing, "_cut", wraps=slicing._cut) as cut:
+            make_plan(graph, {}, CpuDevice().target)
+        return cut.call_count
+
+    assert 0 < launches_examined(256) < 4.5 * launches_examined(64)

@@ -106,18 +106,19 @@ def _copies(sources: Sequence[Buffer], targets: Sequence[Buffer], target: Target
 
 
 def _steps(
-    tasks: Sequence[Task], buffers: _Buffers, lasting: Collection[Buffer], target: Target
+    tasks: Sequence[Task], buffers: _Buffers, ends: Collection[Buffer], target: Target
 ) -> Iterator[Step]:
+    """`ends` are the graph's inputs and outputs."""
     runs = [[*run] for _, run in groupby(tasks, lambda task: task.kernel is None)]
     used = [{buffers[x] for task in run for x in task.reads | task.writes} for run in runs]
-    shared = {x for x, count in Counter(x for each in used for x in each).items() if count > 1}
-    shared.update(lasting)
+    uses = Counter(x for each in used for x in each)
+    needed_outside = {*ends, *(x for x, count in uses.items() if count > 1)}
     for run in runs:
         if run[0].kernel is None:
             yield from (step for task in run for step in _call(task, buffers, target))
             continue
         stages = [stage for task in run for stage in factored(_launch(task, buffers))]
-        for step in in_slices(stages, shared, target.huge_bytes):
+        for step in in_slices(stages, needed_outside, target.huge_bytes):
             yield from _refined(step, target)
 
 

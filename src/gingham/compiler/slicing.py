@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -22,36 +22,49 @@ from gingham.compiler.plan import Buffer, Launch, Loop, Slot
 from gingham.graph.node import Type
 
 SLICES_IN_HUGE = 8  # a slice is meant to be this much smaller than the least that counts as huge
-LEAST_GAIN = 2  # of the tensor that is spared to the results, which could have replaced it in place
+MOST_SHORTFALL = 16  # of a slice below that size, where the extent has no better divisor
+MOST_LAUNCHES = 32  # in one loop, which keeps the search linear in the depth of a model
+LEAST_GAIN = 2  # times the size of the loop's results, which might have overwritten the tensor
 
 
 def in_slices(
     run: Sequence[Launch], needed_outside: Collection[Buffer], huge_bytes: float
 ) -> Iterator[Launch | Loop]:
+    done = 0
+    for span, slicing in _best_spans(run, _lives(run, needed_outside), huge_bytes):
+        yield from run[done : span.start]
+        yield slicing.loop()
+        done = span.stop
+    yield from run[done:]
+
+
+def _lives(run: Sequence[Launch], needed_outside: Collection[Buffer]) -> dict[Buffer, range]:
     lives: dict[Buffer, range] = {}
     for now, launch in enumerate(run):
         for buffer, _ in launch.slots:
             if buffer not in needed_outside and buffer.data is None:
                 lives[buffer] = range(lives[buffer].start if buffer in lives else now, now + 1)
+    return lives
 
-    def sliced(span: range) -> _Slicing | None:
-        inner = {x for x, life in lives.items() if life.start in span and life[-1] in span}
-        return _slicing(run[span.start : span.stop], inner, huge_bytes / SLICES_IN_HUGE)
 
-    spans: dict[int, tuple[range, _Slicing]] = {}  # by their start
+def _best_spans(
+    run: Sequence[Launch], lives: Mapping[Buffer, range], huge_bytes: float
+) -> Iterable[tuple[range, _Slicing]]:
+    """A span is the life of a huge tensor. It grows by the life of each one that is born in it."""
+    best: dict[int, tuple[range, _Slicing]] = {}  # by their start
     last = range(0)
     for life in (life for x, life in lives.items() if x.type.nbytes >= huge_bytes):
         span = range(last.start, max(last.stop, life.stop)) if life.start in last else life
-        if span != last and (slicing := sliced(span)):
-            spans[span.start], last = (span, slicing), span
-
-    done = 0
-    for span, slicing in spans.values():
-        if slicing.is_worthwhile:
-            yield from run[done : span.start]
-            yield slicing.loop()
-            done = span.stop
-    yield from run[done:]
+        if span == last or len(span) > MOST_LAUNCHES:
+            continue
+        own = run[span.start : span.stop]
+        temporaries = {x for launch in own for x in launch.writes if x in lives}
+        inner = {x for x in temporaries if lives[x][0] in span and lives[x][-1] in span}
+        if slicing := _slicing(own, inner, huge_bytes / SLICES_IN_HUGE):
+            last = span
+            if slicing.is_worthwhile:
+                best[span.start] = span, slicing
+    return best.values()
 
 
 class _Cut(NamedTuple):
@@ -109,20 +122,22 @@ class _Slicing(NamedTuple):
         return largest >= LEAST_GAIN * sum(x.type.nbytes for x in results)
 
     def loop(self) -> Loop:
-        parts = {(x, size): _flat(x, size) for x, size in self.spared.items()}
+        scratch = {x: _flat(x, size) for x, size in self.spared.items()}
+        windows: dict[tuple[Buffer, int], Buffer] = {}
 
-        def moved(whole: Buffer, stride: int) -> Buffer:
-            return parts.setdefault((whole, stride), _flat(whole, stride)) if stride else whole
+        def part(whole: Buffer, stride: int) -> Buffer:
+            if whole in scratch or not stride:
+                return scratch.get(whole, whole)
+            return windows.setdefault((whole, stride), _flat(whole, stride))
 
         body = []
         for cut in self.cuts:
             slots: dict[Hashable, Slot] = {
-                n: Slot(moved(x, cut.stride(x, self.slices)), offset)
+                n: Slot(part(x, cut.stride(x, self.slices)), offset)
                 for n, (x, offset) in enumerate(cut.launch.slots)
             }
             body.append(launches.bind(cut.first_slice(self.slices), slots, cut.launch.origin))
-        windows = {part: whole for (whole, _), part in parts.items() if whole not in self.spared}
-        return Loop(self.slices, False, windows, body)
+        return Loop(self.slices, False, {x: whole for (whole, _), x in windows.items()}, body)
 
 
 def _flat(like: Buffer, size: int) -> Buffer:
@@ -141,13 +156,16 @@ def _slicing(
         cuts.append(cut)
         for buffer in cut.steps:
             users[buffer].append(cut)
-    largest = max(x.type.nbytes for x in users if x in inner)
+    largest = max((x.type.nbytes for x in inner), default=1)
     most = math.gcd(*[cut.extent for cut in cuts])
     count = most // _most_at_once(most, int(most * slice_bytes / largest))
     weights = {x for cut in cuts for x, step in cut.steps.items() if not step}
-    if count == 1 or sum(x.type.nbytes for x in weights) > largest / count:  # each slice reads them
+    reread = sum(x.type.nbytes for x in weights)  # by each slice
+    if count == 1 or largest / count < max(reread, slice_bytes / MOST_SHORTFALL):
         return None
 
+    # Slices change the order of a buffer's reads and writes, those of a donated operand included.
+    # That is harmless if each user keeps to the same slice of it, or if it has only one user.
     spared = {}
     for buffer in (x for cut in cuts for x in cut.launch.writes):
         stride, *others = {cut.stride(buffer, count) for cut in users[buffer]}
