@@ -98,6 +98,7 @@ class jit(Generic[P, R]):
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
         self._programs: OrderedDict[Signature, Program] = OrderedDict()
+        self._latest: tuple[Signature, Program] | None = None  # a loop's calls are all alike
         self._traces, self._lock = 0, Lock()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -109,6 +110,13 @@ class jit(Generic[P, R]):
         arrays, frame = trees.split((args, kwargs), _ARGUMENTS)
         arguments = [x if isinstance(x, Tensor) else borrow(np.asarray(x)) for x in arrays]
         signature = _by_identity(frame), tuple([x.type for x in arguments])
+        latest = self._latest
+        if latest is None or frame.others or latest[0] != signature:
+            latest = self._latest = signature, self._program(signature, frame)
+        result: R = latest[1](arguments)
+        return result
+
+    def _program(self, signature: Signature, frame: trees.Frame) -> Program:
         try:
             program = self._programs.get(signature)
         except TypeError as error:
@@ -125,8 +133,7 @@ class jit(Generic[P, R]):
             self._programs.move_to_end(signature)
             if len(self._programs) > CACHED_SIGNATURES:
                 self._programs.popitem(last=False)
-        result: R = program(arguments)
-        return result
+        return program
 
     def _trace(self, signature: Signature) -> Program:
         return Program(self._function, signature)
@@ -141,7 +148,7 @@ class jit(Generic[P, R]):
                 f"{self._name} has been compiled {self._traces} times, now because {change}. "
                 "Keep to a few shapes, and pass numbers that vary as arrays.",
                 RecompilationWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         elif settings.debug() >= settings.Debug.PLACEMENT:
             settings.notify(f"{self._name} is compiled again because {change}")

@@ -60,6 +60,7 @@ class Program:
     ) -> None:
         self._device, self._plan, self._pool, self._queue = device, plan, pool, pool.queue
         self._most_work, self._built = device.limits.launch_work, built
+        self._is_logged = settings.debug() >= settings.Debug.KERNELS
         self._calls = {id(x): builder.calls(x, built[x.kernel]) for x in plan.launches}
         self._steps = list(self._batched(plan.steps))
 
@@ -141,7 +142,7 @@ class Program:
                     if donor is not None:
                         given[donor].fetched = None
                 self._bind([x.block for x in (*given, *new)] + scratch)
-                is_timed = activity.is_timing() or settings.debug() >= settings.Debug.KERNELS
+                is_timed = self._is_logged or activity.is_timing()
                 self._run(self._plan.steps if is_timed else self._steps)
                 if self._launches:
                     self._queue.end_run()
@@ -210,7 +211,7 @@ class Program:
         self._queue.wait(self._queue.flush())
         seconds, shader = time.perf_counter() - began, self._built[launch.kernel].shader
         activity.report_launch(seconds, launch.kernel.arithmetic, launch.origin)
-        if settings.debug() >= settings.Debug.KERNELS:
+        if self._is_logged:
             settings.notify(
                 f"{self._device.id} {seconds * 1e3:8.3f} ms {name_of(shader)} "
                 f"{launch.kernel.extents}, {shader.schedule}"

@@ -10,6 +10,7 @@ import contextvars
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from gingham.tracing.tensor import Tensor
 
 # Handing a batch over from another thread costs about a tenth of this.
 SLOW_FETCH_SECONDS = 1e-3
+PICKS_AT_ONCE = 32  # batches whose rows are chosen together, since each step leaves the caches cold
 
 Execution = tuple[int, int, list[Any]]  # the first step, the last step, and their batches
 
@@ -54,6 +56,17 @@ class Batches(EpochIterator):
             return _slices(self.data_adapter)
         # A source may refill its buffer while the batch that it gave before is still in use.
         return (as_batch(data, copy=True) for data in self.data_adapter.get_numpy_iterator())
+
+    def __next__(self) -> Execution:
+        """As Keras's, which sets up a context manager for every batch."""
+        first, last, source = next(self._epoch_iterator)
+        batches = list(islice(source, self.steps_per_execution))
+        if len(batches) < self.steps_per_execution:
+            with self.catch_stop_iteration():
+                raise StopIteration
+        if not batches:
+            raise StopIteration
+        return first, last, batches
 
     def first(self) -> Any:
         """One batch, or None. Keras keeps a generator's first two, so the epoch loses nothing."""
@@ -104,8 +117,10 @@ def _slices(adapter: ArrayDataAdapter) -> Iterator[Any]:
     sources, structure = trees.leaves(array_slicing.convert_to_sliceable(adapter._inputs, "numpy"))
     readers = [_reader(source) for source in sources]
     # The adapter still picks the rows, so that they are shuffled as on every other backend.
-    for rows in adapter._get_iterator(lambda _, indices: indices, "one leaf"):
-        yield structure.unflatten([_as_array(read(rows)) for read in readers])
+    picks = adapter._get_iterator(lambda _, indices: indices, "one leaf")
+    while several := list(islice(picks, PICKS_AT_ONCE)):
+        for rows in several:
+            yield structure.unflatten([_as_array(read(rows)) for read in readers])
 
 
 def _reader(source: array_slicing.Sliceable) -> Callable[[Any], Any]:
