@@ -19,7 +19,8 @@ if len(sys.argv) > 1:
     x_train, y_train, x_test, y_test = (data[k] for k in ("x_train", "y_train", "x_test", "y_test"))
 else:
     (x_train, y_train), (x_test, y_test) = keras.datasets.mnist.load_data()
-x_train, x_test = x_train[..., None] / 255.0, x_test[..., None] / 255.0
+# was: x[..., None] / 255.0, which is float64. `jit` keeps that type, and many GPUs lack it.
+x_train, x_test = (x[..., None].astype("float32") / 255 for x in (x_train, x_test))
 
 
 def confidence(y_true, y_pred):
