@@ -22,6 +22,7 @@ from gingham.compiler.legalise.winograd import use_winograd
 from gingham.compiler.loops.ir import Function
 from gingham.compiler.loops.verify import verify
 from gingham.compiler.passes.accumulation import merge_terms
+from gingham.compiler.passes.composites import expand_composites
 from gingham.compiler.passes.normalise import normalise
 from gingham.compiler.passes.padding import frame_padded
 from gingham.compiler.passes.scans import tighten_scans
@@ -34,8 +35,9 @@ from gingham.compiler.plan.steps import Plan
 from gingham.compiler.target import FEWEST_BUFFERS, Target
 from gingham.graph.node import Graph
 
-GRAPH_PASSES = [
+GRAPH_PASSES: list[Callable[..., Graph]] = [
     simplify,
+    expand_composites,  # the only one that differs by target
     merge_terms,
     tighten_scans,
     normalise,
@@ -67,10 +69,10 @@ def make_plan(graph: Graph, donations: Mapping[int, int], target: Target) -> Pla
     return plan
 
 
-def _run_graph_passes(graph: Graph) -> Graph:
+def _run_graph_passes(graph: Graph, target: Target) -> Graph:
     _show("trace", graph)
     for run in GRAPH_PASSES:
-        graph, before = run(graph), graph
+        graph, before = run(graph, target.expand) if run is expand_composites else run(graph), graph
         _show(run.__name__, graph, before)
     return graph
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gingham.compiler.kernel.ir import Gemm, Kernel, Load
+from gingham.graph.composite import Composite
 from gingham.graph.dtypes import DType
+from gingham.graph.node import Node
 
 FEWEST_BUFFERS = 4  # of one kernel, that fusion can keep to
 
@@ -44,6 +46,10 @@ class Target:
     winograd_floats: int = 1 << 20  # that the transformed operands should hold at a time
     has_private_caches: bool = False  # so a thread should meet the same data in every kernel
     row_fusion: RowFusion | None = None
+
+    def expand(self, op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
+        """A composite's results from routines and any other nodes, or None for its composition."""
+        return None
 
     def thin_gemm(self, kernel: Kernel) -> Gemm | None:
         """The GEMM with its thin side as `n`, if dot products suit it better than tiles."""

@@ -15,6 +15,7 @@ from dataclasses import replace
 from gingham.graph import dtypes
 from gingham.graph.affine import Affine, Coordinates, each_index
 from gingham.graph.calls import Call, CustomGradient, FailedGradient, HostCall, Result
+from gingham.graph.composite import Composite
 from gingham.graph.contraction import Contraction, Iota, broadcast, full, view
 from gingham.graph.control import Cond, Scan, While, all_nodes
 from gingham.graph.gradient import Checkpoint
@@ -146,9 +147,12 @@ class _Batcher:
                 again = self.graph(forward, batched[count:], batched[:count])
                 results = _gained_axis(again.outputs, forward.outputs)
                 return Checkpoint(count, again).unpack(*self._force(inputs, node.inputs, results))
+            case Composite() if any(batched):
+                plain = node.op.graph(*[x.type for x in node.inputs])
+                return self.graph(plain, batched).inline(inputs)
             case HostCall() if any(batched):
                 return self._loop(node.op, node, inputs)
-            case HostCall() | FailedGradient():
+            case Composite() | HostCall() | FailedGradient():
                 return node.op.unpack(*inputs)
         raise NotImplementedError(f"{type(node.op).__name__} has no batching rule.")
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gingham.compiler.passes.composites import expand_composites
 from gingham.compiler.passes.scans import tighten_scans
 from gingham.compiler.passes.simplify import simplify
 from gingham.graph.calls import Call, Result
@@ -70,11 +71,11 @@ def propagate(graph: Graph, inputs: Sequence[Sharding], batch: int) -> ShardedGr
 
 
 def _prepared(graph: Graph) -> Graph:
-    """The graph, simplified and with its scans merged.
+    """The graph, simplified, without composites and with its scans merged.
 
     Scans are merged by the identity of their bodies, which sharding loses, so this comes first.
     """
-    return tighten_scans(simplify(graph))
+    return tighten_scans(expand_composites(simplify(graph), lambda op, inputs: None))
 
 
 def _sweep_forward(graph: Graph, inputs: Sequence[Sharding], batch: int) -> ShardedGraph:

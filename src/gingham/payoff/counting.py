@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gingham.backends.gpu import temporaries
 from gingham.compiler.kernel.ir import Apply, Kernel, Load, Local, Reduce
+from gingham.compiler.kernel.routine import Routine
 from gingham.compiler.pipeline import make_plan
 from gingham.compiler.plan.steps import (
     Branch,
@@ -129,6 +130,10 @@ def _allocations(plan: Plan) -> list[int]:
 
 
 def _count_launch(launch: Launch, times: int) -> LaunchCounts:
+    if isinstance(routine := launch.kernel, Routine):
+        moved = sum(slot.buffer.type.nbytes for slot in launch.slots)
+        is_double = dtypes.FLOAT64 in routine.buffers.values()
+        return LaunchCounts(times, routine.arithmetic, moved, is_double)
     stages = launch.kernel.stages
     return LaunchCounts(
         times,

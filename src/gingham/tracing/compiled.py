@@ -16,6 +16,7 @@ from gingham.graph.node import Graph, Type
 from gingham.runtime import choice, execute
 from gingham.runtime.templates import Templates
 from gingham.support.locks import Lock
+from gingham.support.sized_cache import RecompilationWarning as RecompilationWarning
 from gingham.tracing import loans, trace, trees
 from gingham.tracing.cell import Variable
 from gingham.tracing.conversion import as_tensor, borrow
@@ -29,10 +30,6 @@ CACHED_SIGNATURES = 32
 SIGNATURES_BEFORE_WARNING = 8
 # A variable among the arguments stays itself, so that the function can assign it.
 _ARGUMENTS = (Tensor, np.ndarray, np.generic)
-
-
-class RecompilationWarning(UserWarning):
-    """A compiled function keeps meeting new shapes or constants."""
 
 
 class Program:

@@ -105,7 +105,8 @@ class Builder(ABC):
 
     def _refuse_what_is_missing(self, kernel: AnyKernel, origin: str) -> None:
         device = f"{self._queue.id} ({self._queue.name})"
-        for dtype in {x.dtype for stage in kernel.stages for x in stage.code}:
+        computed = (x.dtype for stage in kernel.stages for x in stage.code)
+        for dtype in {*kernel.buffers.values(), *computed}:
             if not self._has(dtype):
                 raise DeviceError(
                     f"{device} has no {dtype}, which {origin} uses. Cast to {dtype.name[:-2]}32 "

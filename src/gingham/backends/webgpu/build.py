@@ -37,8 +37,7 @@ class WebGPUBuilder(Builder):
 
     def _compile(self, shader: Shader, request: Request) -> native.Pipeline:
         self._show(shader, request)
-        written = {store.buffer for store in request.kernel.stores}
-        writes = [n in written for n in range(len(request.kernel.buffers))]
+        writes = [n in request.kernel.written for n in range(len(request.kernel.buffers))]
         try:
             return self._queue.device.pipeline(shader.source, writes)
         except native.Lost:

@@ -30,6 +30,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gingham.compiler import gemm
+from gingham.compiler.kernel.routine import Routine
 from gingham.graph import dtypes
 from gingham.graph.affine import Affine
 from gingham.graph.dtypes import DType, Number, Shape
@@ -212,6 +213,10 @@ class Kernel:
         written = {store.buffer: self.code[store.value].dtype for store in self.stores}
         return {load.buffer: load.dtype for load in self.loads} | written
 
+    @property
+    def written(self) -> set[Hashable]:
+        return {store.buffer for store in self.stores}
+
     @cached_property
     def dependence(self) -> list[frozenset[int]]:
         """For each value, the indices that it varies with."""
@@ -378,6 +383,10 @@ class StagedKernel:
     def stores(self) -> tuple[Store, ...]:
         return tuple(store for stage in self.stages for store in stage.stores)
 
+    @property
+    def written(self) -> set[Hashable]:
+        return {store.buffer for store in self.stores}
+
     @cached_property
     def arithmetic(self) -> int:
         return sum(stage.arithmetic for stage in self.stages)
@@ -386,4 +395,4 @@ class StagedKernel:
         return f"for each row of {self.outer}\n" + "\nthen ".join(map(str, self.stages))
 
 
-AnyKernel: TypeAlias = Kernel | StagedKernel
+AnyKernel: TypeAlias = Kernel | StagedKernel | Routine

@@ -14,9 +14,10 @@ import numpy as np
 
 from gingham.compiler.loops import ir
 from gingham.compiler.loops.ir import Array, Constant, Operand, Value, Variable
-from gingham.graph import scalar
+from gingham.graph import scalar, sizes
 from gingham.graph.affine import Affine
-from gingham.graph.dtypes import BOOL, FLOAT32, DType, Number
+from gingham.graph.dtypes import BOOL, FLOAT32, INT64, DType, Number
+from gingham.graph.sizes import Size
 
 _COMPARISONS = {name for name, op in scalar.OPS.items() if op.compares}
 
@@ -25,6 +26,15 @@ def constant(value: Number | Sequence[Number], dtype: DType, width: int = 1) -> 
     """One number in every lane, or a number for each."""
     array = np.asarray(value, dtype)
     return Constant(array.tobytes(), dtype, max(width, array.size))
+
+
+def _reciprocal(divisor: int, part: int) -> int:
+    """A factor, or a shift, with which `x * factor >> shift` is `x // divisor` for any int32 `x`.
+
+    A processor divides slowly by a number that it is given (Granlund and Montgomery, 1994).
+    """
+    shift = 31 + (divisor - 1).bit_length()
+    return shift if part else -(-(1 << shift) // max(divisor, 1))
 
 
 class Index:
@@ -36,13 +46,13 @@ class Index:
         self.code, self.value, self.constant = code, value, constant
 
     def __add__(self, other: Integer) -> Index:
-        if isinstance(other, int):
+        if isinstance(other := self.code.given(other), int):
             return Index(self.code, self.value, self.constant + other)
         total = self.code.index_op("add", self.value, other.value)
         return Index(self.code, total, self.constant + other.constant)
 
     def __sub__(self, other: Integer) -> Integer:
-        if isinstance(other, int):
+        if isinstance(other := self.code.given(other), int):
             return self + -other
         if other.value is self.value:
             return self.constant - other.constant
@@ -53,7 +63,7 @@ class Index:
         return self * -1 + other
 
     def __mul__(self, other: Integer) -> Integer:
-        if isinstance(other, Index):
+        if isinstance(other := self.code.given(other), Index):
             return Index(self.code, self.code.index_op("mul", self, other))
         if other in (0, 1):
             return self if other else 0
@@ -63,7 +73,7 @@ class Index:
     __rmul__ = __mul__
 
 
-Integer: TypeAlias = Index | int
+Integer: TypeAlias = Index | int  # the int may be a `Size`
 
 
 class Pointer(NamedTuple):
@@ -122,6 +132,7 @@ class Builder:
         self._unaligned = {self.buffers[n] for n in unaligned}
         self._locals: list[Array] = []
         self._arguments: dict[Value, int] = {}
+        self._sizes: dict[tuple[int, ...], tuple[Size, Index]] = {}
         self._block: list[ir.Instruction] = []
         self._known: dict[Hashable, Value] = {}  # in order, so that a block can forget its own
         self._count = 0
@@ -221,6 +232,8 @@ class Builder:
     # ---- Integers
 
     def operand(self, x: Integer | Operand) -> Operand:
+        if isinstance(x, Size):
+            x = self.given(x)
         if isinstance(x, Index):
             return self.index_op("add", x.value, x.constant) if x.constant else x.value
         return constant(x, self.index_dtype) if isinstance(x, int) else x
@@ -242,36 +255,54 @@ class Builder:
         self._arguments[given := self.value(self.index_dtype)] = value
         return Index(self, given)
 
+    def given(self, x: Integer) -> Integer:
+        """`x`, or its argument if it is a `Size`. Sizes that differ by a constant share one."""
+        if not isinstance(x, Size):
+            return x
+        changes = tuple(probe - x.probes[0] for probe in x.probes)
+        if changes not in self._sizes:
+            self._sizes[changes] = x, self.argument(x)
+        size, argument = self._sizes[changes]
+        return argument + (x - size)
+
     def size(self, value: int) -> Integer:
         """A number that depends on the shapes: an argument while there are spare ones."""
-        return self.argument(value) if len(self._arguments) < self._spare else value
+        is_spare = len(self._arguments) < self._spare and not isinstance(value, Size)
+        return self.argument(value) if is_spare else value
 
     def compare(self, op: str, a: Integer, b: Integer) -> Operand:
         return self.apply(op, self.operand(a), self.operand(b))
 
     def below(self, x: Integer, end: Integer, reach: int) -> Operand | None:
         """The condition `x < end`, for an `x` under `reach`; or None if it always holds."""
-        return None if isinstance(end, int) and reach <= end else self.compare("lt", x, end)
+        is_certain = not isinstance(end, Index) and sizes.is_always_below(reach - 1, end)
+        return None if is_certain else self.compare("lt", x, end)
 
     def choose(self, condition: Operand, a: Integer, b: Integer) -> Integer:
         return self.integer(self.apply("where", condition, self.operand(a), self.operand(b)))
 
     def minimum(self, a: Integer, b: Integer) -> Integer:
-        if isinstance(a, int) and isinstance(b, int):
-            return min(a, b)
+        if not isinstance(a, Index) and not isinstance(b, Index):
+            return sizes.minimum(a, b)
         return self.integer(self.apply("min", self.operand(a), self.operand(b)))
 
     def divide(self, x: Integer, divisor: Integer) -> tuple[Integer, Integer]:
         """The quotient and the remainder of two integers that are not negative."""
-        if isinstance(divisor, int) and (divisor == 1 or isinstance(x, int)):
-            return divmod(x, divisor) if isinstance(x, int) else (x, 0)
-        quotient = Index(self, self.index_op("quot", x, divisor))
+        if not isinstance(x, Index) and not isinstance(divisor, Index):
+            return divmod(x, divisor)
+        if divisor == 1:
+            return x, 0
+        if isinstance(divisor, Size) and self.index_dtype == INT64:
+            factor, shift = (sizes.derived(_reciprocal, divisor, part) for part in (0, 1))
+            quotient = self.integer(self.apply("shr", *map(self.operand, (x * factor, shift))))
+        else:
+            quotient = Index(self, self.index_op("quot", x, divisor))
         return quotient, x - quotient * divisor
 
     def unravel(self, flat: Integer, extents: Mapping[int, int]) -> dict[int, Integer]:
         """Some indices' values at a row-major position in their box. The first has no bound."""
         values: dict[int, Integer] = dict.fromkeys(extents, 0)
-        moving = [index for index, extent in extents.items() if extent > 1]
+        moving = [index for index, extent in extents.items() if extent != 1]
         for index in reversed(moving[1:]):
             flat, values[index] = self.divide(flat, self.size(extents[index]))
         return values | dict.fromkeys(moving[:1], flat)
@@ -294,14 +325,14 @@ class Builder:
 
     def local(self, stem: str, dtype: DType, length: int) -> Pointer:
         """A new array in the work-group's own memory. It starts with no values."""
-        self._locals.append(Array(f"{stem}_{len(self._locals)}", dtype, length))
+        self._locals.append(Array(f"{stem}_{len(self._locals)}", dtype, sizes.upper_bound(length)))
         return Pointer(self._locals[-1])
 
     def _address(self, at: Pointer, spread: Operand | None, is_aligned: bool) -> ir.Address:
         is_aligned = is_aligned and at.array not in self._unaligned
-        if isinstance(at.position, int):
-            return ir.Address(at.array, None, at.position, spread, is_aligned)
-        return ir.Address(at.array, at.position.value, at.position.constant, spread, is_aligned)
+        if isinstance(position := self.given(at.position), int):
+            return ir.Address(at.array, None, position, spread, is_aligned)
+        return ir.Address(at.array, position.value, position.constant, spread, is_aligned)
 
     def load(
         self,

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gingham.compiler.plan.steps import Launch, Loop, Plan, Step, touched, walk, written
+from gingham.compiler.plan.steps import Launch, Loop, Plan, Step, is_flat, touched, walk, written
 from gingham.compiler.target import Target
 
 
@@ -27,7 +27,7 @@ def _hoisted(loop: Loop) -> Iterator[Step]:
     seen = {*loop.windows}  # an earlier step must still find these as they were on the first pass
     body = []
     for step in loop.body:
-        if isinstance(step, Launch):
+        if is_flat(step):
             reads = {step.slots[n].buffer for n in _loaded(step)}
             is_only_source = all(writers[x] == 1 and x not in seen for x in step.writes)
             if is_only_source and changing.isdisjoint(reads):

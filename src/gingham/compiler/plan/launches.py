@@ -16,7 +16,7 @@ from gingham.compiler.kernel.boxes import coalesced
 from gingham.compiler.kernel.builder import Access, reindexed
 from gingham.compiler.kernel.ir import Kernel, Load, Store
 from gingham.compiler.kernel.unrolling import unroll_reductions
-from gingham.compiler.plan.steps import Buffer, Launch, Loop, Plan, Slot, Step
+from gingham.compiler.plan.steps import Buffer, Launch, Loop, Plan, Slot, Step, is_flat
 from gingham.compiler.target import Target
 from gingham.graph.affine import Affine
 from gingham.graph.node import Type
@@ -58,7 +58,7 @@ def each_launch(rule: Callable[[Launch, Target], Sequence[Step]]) -> Pass:
     def run(plan: Plan, target: Target) -> Plan:
         def block(steps: Sequence[Step]) -> Iterator[Step]:
             for step in steps:
-                if isinstance(step, Launch) and (found := example(step.flat, target)):
+                if is_flat(step) and (found := example(step.flat, target)):
                     yield from _like(step, *found)
                 else:
                     yield step

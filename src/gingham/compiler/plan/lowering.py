@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from gingham.compiler.kernel.fusion import Task, fuse
 from gingham.compiler.kernel.ir import LARGEST_TENSOR
+from gingham.compiler.kernel.routine import Routine
 from gingham.compiler.plan import launches
 from gingham.compiler.plan.order import order
 from gingham.compiler.plan.steps import (
@@ -31,12 +32,15 @@ Lower: TypeAlias = Callable[[Graph, Sequence[Buffer], Sequence[Buffer]], list[St
 
 
 def lower(
-    graph: Graph, donations: Mapping[int, int], target: Target, prepare: Callable[[Graph], Graph]
+    graph: Graph,
+    donations: Mapping[int, int],
+    target: Target,
+    prepare: Callable[[Graph, Target], Graph],
 ) -> Plan:
     """The graph's plan. `prepare` runs the graph passes on it, and on each body inside it."""
 
     def steps(graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> list[Step]:
-        return _steps(prepare(graph), inputs, outputs, target, steps)
+        return _steps(prepare(graph, target), inputs, outputs, target, steps)
 
     inputs = tuple(Buffer(x.type) for x in graph.inputs)
     outputs = tuple(
@@ -117,6 +121,8 @@ def _call(task: Task, buffers: _Buffers, lower: Lower) -> Sequence[Step]:
     types = call.results(*[x.type for x in task.node.inputs])
     results = [used.get(n) or Buffer(contents) for n, contents in enumerate(types)]
     match call:
+        case Routine():
+            return [Launch(call, tuple(map(Slot, (*operands, *results))), task.node.origin)]
         case Scan():
             return _scan(call, operands, results, lower)
         case While(body):

@@ -13,6 +13,7 @@ import numpy as np
 
 from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.ir import StagedKernel
+from gingham.compiler.kernel.routine import Routine
 from gingham.compiler.plan.rows import keeps_to_rows
 from gingham.compiler.plan.steps import (
     Buffer,
@@ -108,6 +109,8 @@ def _launches_in_blocks(steps: Sequence[Step], now: int) -> Iterator[tuple[int, 
 def _may_replace(launch: Launch, new: Slot, old: Slot) -> bool:
     """Whether the launch can write `new` over `old`, which it is the last to use."""
     kernel = launch.kernel
+    if isinstance(kernel, Routine):
+        return False
     numbers = launch.slots.index(new), launch.slots.index(old)
     first = next(n for n, x in enumerate(kernel.stages) if numbers[0] in x.buffers)
     stage, a, b = kernel.stages[first], new.buffer.type, old.buffer.type

@@ -17,7 +17,7 @@ from typing import cast
 from gingham.compiler.kernel import boxes
 from gingham.compiler.kernel.builder import Access
 from gingham.compiler.kernel.ir import VECTOR, Kernel, Load, Local, StagedKernel
-from gingham.compiler.plan.steps import Buffer, Launch, Plan, Slot, Step
+from gingham.compiler.plan.steps import Buffer, Launch, Plan, Slot, Step, is_flat
 from gingham.compiler.target import RowFusion, Target
 from gingham.graph.affine import each_index, flat_offset
 from gingham.graph.dtypes import Shape
@@ -40,7 +40,7 @@ def fuse_rows(plan: Plan, target: Target) -> Plan:
 
 
 def _may_be_stage(step: Step) -> bool:
-    return isinstance(step, Launch) and not step.flat.is_scatter and not step.flat.length
+    return is_flat(step) and not step.flat.is_scatter and not step.flat.length
 
 
 def _longest(run: Sequence[Launch], target: Target, uses: Counter[Buffer]) -> Launch | None:

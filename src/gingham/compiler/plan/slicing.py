@@ -19,7 +19,7 @@ from typing import NamedTuple, cast
 
 from gingham.compiler.kernel.ir import Kernel
 from gingham.compiler.plan import launches
-from gingham.compiler.plan.steps import Buffer, Launch, Loop, Plan, Slot, Step
+from gingham.compiler.plan.steps import Buffer, Launch, Loop, Plan, Slot, Step, is_flat
 from gingham.compiler.target import Target
 from gingham.graph.node import Type
 
@@ -33,7 +33,7 @@ def slice_huge_tensors(plan: Plan, target: Target) -> Plan:
     uses = plan.uses()
 
     def block(steps: Sequence[Step]) -> Iterator[Step]:
-        for are_launches, group in groupby(steps, lambda step: isinstance(step, Launch)):
+        for are_launches, group in groupby(steps, is_flat):
             run = cast("list[Launch]", [*group])
             yield from _in_slices(run, uses, target.huge_bytes) if are_launches else run
 

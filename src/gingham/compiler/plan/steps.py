@@ -6,7 +6,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from gingham.compiler.kernel.ir import AnyKernel, Kernel
 from gingham.graph.calls import HostCall
@@ -33,7 +33,7 @@ class Launch:
     """A kernel with its buffers."""
 
     kernel: AnyKernel
-    slots: tuple[Slot, ...]  # no two share a buffer
+    slots: tuple[Slot, ...]  # no two share a buffer, but for the operands of a routine
     origin: str = ""  # the layers that it came from
 
     @property
@@ -44,7 +44,7 @@ class Launch:
 
     @property
     def writes(self) -> set[Buffer]:
-        written = {store.buffer for store in self.kernel.stores}
+        written = self.kernel.written
         return {slot.buffer for n, slot in enumerate(self.slots) if n in written}
 
 
@@ -146,6 +146,11 @@ class Plan:
 
         head = f"inputs {listed(self.inputs)}; outputs {listed(self.outputs)}"
         return "\n".join([head, *lines(self.steps, "")])
+
+
+def is_flat(step: Step) -> TypeGuard[Launch]:
+    """Whether the step launches a kernel of one box, which passes can rewrite."""
+    return isinstance(step, Launch) and isinstance(step.kernel, Kernel)
 
 
 def nested(step: Step) -> Sequence[Step]:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.ir import AnyKernel
+from gingham.compiler.kernel.routine import Routine
 from gingham.compiler.loops import elementary
 from gingham.compiler.loops.builder import Builder, Integer
 from gingham.compiler.loops.ir import Function
+from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.point import Point, buffer_dtypes
 from gingham.graph.dtypes import INT64
 
@@ -22,6 +24,14 @@ class Scheduled(NamedTuple):
     groups: int
     cycles: float
     description: str  # for people
+
+
+class CpuRoutine(Routine):
+    """A routine for a CPU."""
+
+    def schedule(self, machine: Machine) -> Scheduled:
+        """Its loop IR, written with `builder(self)`."""
+        raise NotImplementedError
 
 
 def builder(kernel: AnyKernel) -> Builder:

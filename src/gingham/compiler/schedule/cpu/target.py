@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 
 from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.ir import AnyKernel, Gemm, Kernel, StagedKernel
+from gingham.compiler.kernel.routine import Routine
 from gingham.compiler.schedule.cpu import gemm, jamming, rows, tiling, vectorise
 from gingham.compiler.schedule.cpu.machine import Machine
-from gingham.compiler.schedule.cpu.nest import Scheduled
+from gingham.compiler.schedule.cpu.nest import CpuRoutine, Scheduled
 from gingham.compiler.target import Packing, RowFusion, Target
 
 MOST_BUFFERS = 24  # each needs a pointer in the inner loop
@@ -87,6 +88,9 @@ class CpuTarget(Target):
         return self.machine.l2_bytes // 2
 
     def schedule(self, kernel: AnyKernel, threads: int) -> Scheduled:
+        if isinstance(kernel, Routine):
+            assert isinstance(kernel, CpuRoutine)
+            return kernel.schedule(self.machine)
         if isinstance(kernel, StagedKernel):
             return rows.schedule(kernel, self.machine)
         if kernel.gemm:

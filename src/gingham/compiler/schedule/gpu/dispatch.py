@@ -11,14 +11,16 @@ from collections.abc import Collection
 from typing import NamedTuple, TypeAlias
 
 from gingham.compiler.kernel.ir import AnyKernel, Kernel, StagedKernel
+from gingham.compiler.kernel.routine import Routine
 from gingham.compiler.loops.builder import Builder
 from gingham.compiler.loops.ir import Function
 from gingham.compiler.schedule.gpu import gemm, rows, scatter, threads, tiling
 from gingham.compiler.schedule.gpu.limits import Limits
+from gingham.compiler.schedule.gpu.routine import GpuRoutine, Groups
 from gingham.compiler.schedule.point import buffer_dtypes
 from gingham.graph.dtypes import INT32
 
-Schedule: TypeAlias = tiling.Tile | threads.Teams | scatter.Owners | rows.Rows
+Schedule: TypeAlias = tiling.Tile | threads.Teams | scatter.Owners | rows.Rows | Groups
 
 
 class Dispatch(NamedTuple):
@@ -33,10 +35,15 @@ class Scheduled(NamedTuple):
 
 def work(kernel: AnyKernel) -> int:
     """The kernel's operations, roughly."""
+    if isinstance(kernel, Routine):
+        return kernel.arithmetic
     return sum(x.points * (1 if x.gemm else len(x.code)) for x in kernel.stages)
 
 
 def choose(kernel: AnyKernel, limits: Limits) -> Schedule:
+    if isinstance(kernel, Routine):
+        assert isinstance(kernel, GpuRoutine)
+        return kernel.choose(limits)
     if isinstance(kernel, StagedKernel):
         return rows.choose(kernel, limits)
     if kernel.is_scatter:
@@ -77,6 +84,8 @@ def write(
             groups = threads.write(code, flat, teams)
         case StagedKernel() as staged, rows.Rows() as layout:
             groups = rows.write(code, staged, layout)
+        case GpuRoutine() as routine, Groups() as chosen:
+            groups = routine.write(code, chosen)
     size = schedule.group_size
     return Scheduled(code.finish(size), _dispatches(groups, size, kernel, limits))
 

@@ -1,0 +1,227 @@
+"""`Size`: an integer that is known only when a program runs, such as a length that changes.
+
+A size stands wherever the compiler has an extent, a stride or an offset, and computes like an
+`int`. It has no algebra. It carries its value at a few dozen probes, which are shapes that the
+program may meet, and what holds at every probe is taken to hold:
+
+    (4 * n + 8) // 4 is n + 2          4 * n % 2 == 0          n % 2 != 0
+
+Each operation is also written on a tape. Before a program serves a new shape, the tape is replayed
+on that shape's integers, and must come out as it did. So a wrong guess costs another compilation,
+and never a wrong result.
+
+- `a == b` and `bool(a)` speak of every shape: `a != 0` does not promise that `a` is never zero.
+- `a < b` is answered for the typical shape, and the program then serves only shapes that agree.
+  Code that merely chooses among right answers should ask under `estimating`, or use `typical`.
+- `is_always_below` asks without narrowing the program. `minimum` and `maximum` compute.
+- A float is an estimate: `a / b` and `0.5 * a` are of the typical shape.
+- `int(a)` and `range(a)` raise TypeError, and the graph is then compiled for each shape.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import fields, is_dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+Operation: TypeAlias = Callable[[int, int], int]
+
+_is_estimating = ContextVar("is_estimating", default=False)
+
+
+def _quotient(a: int, b: int) -> int:
+    return a // b if b else 0  # a probe may make a part empty
+
+
+def _remainder(a: int, b: int) -> int:
+    return a % b if b else 0
+
+
+def _arithmetic(op: Operation, *, is_reflected: bool = False) -> Any:
+    def method(self: Size, other: Any) -> Any:
+        a, b = (other, self) if is_reflected else (self, other)
+        if isinstance(other, float):
+            return op(typical(a), typical(b))
+        return self.tape.apply(op, a, b) if isinstance(other, int | Size) else NotImplemented
+
+    return method
+
+
+def _comparison(op: Operation) -> Any:
+    def method(self: Size, other: Any) -> Any:
+        answer = op(self.probes[0], typical(other))
+        if not isinstance(other, float) and not _is_estimating.get():
+            self.tape.require(op, self, other, answer)
+        return answer
+
+    return method
+
+
+if TYPE_CHECKING:  # a size goes wherever an int does
+    _Integer = int
+else:
+    _Integer = object
+
+
+class Size(_Integer):
+    """An integer that depends on the shapes. Two that are equal at every probe are one object."""
+
+    __slots__ = ("number", "probes", "tape")
+
+    def __init__(self, tape: Tape, number: int, probes: tuple[int, ...]) -> None:
+        self.tape, self.number, self.probes = tape, number, probes
+
+    __add__ = __radd__ = _arithmetic(operator.add)
+    __mul__ = __rmul__ = _arithmetic(operator.mul)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, is_reflected=True)
+    __floordiv__, __rfloordiv__ = _arithmetic(_quotient), _arithmetic(_quotient, is_reflected=True)
+    __mod__, __rmod__ = _arithmetic(_remainder), _arithmetic(_remainder, is_reflected=True)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+
+    def __neg__(self) -> int:
+        return self.tape.apply(operator.sub, 0, self)
+
+    def __abs__(self) -> int:
+        return maximum(self, -self)
+
+    def __divmod__(self, other: int) -> tuple[int, int]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: int) -> tuple[int, int]:
+        return other // self, other % self
+
+    def __truediv__(self, other: float) -> float:
+        return self.probes[0] / typical(other)  # type: ignore[arg-type]
+
+    def __rtruediv__(self, other: float) -> float:
+        return other / self.probes[0]
+
+    def __hash__(self) -> int:
+        return self.number
+
+    def __repr__(self) -> str:
+        return f"n{self.number}~{self.probes[0]}"
+
+
+class Tape:
+    """The sizes of one program: how each is computed, and all that was assumed of them."""
+
+    def __init__(self, probes: Sequence[Sequence[int]]) -> None:
+        """`probes` has the values of each independent size. The first of them is typical."""
+        self._sizes: dict[tuple[int, ...], Size] = {}
+        self._results: dict[tuple[Operation, int, int], int] = {}  # in order
+        self._width = len(probes[0]) if probes else 0
+        self.symbols = [self._interned(tuple(x)) for x in probes]
+
+    def _interned(self, probes: tuple[int, ...]) -> int:
+        if min(probes) == max(probes):
+            return probes[0]
+        if probes not in self._sizes:
+            self._sizes[probes] = Size(self, len(self._sizes), probes)
+        return self._sizes[probes]
+
+    def at_probes(self, op: Operation, a: int, b: int) -> Iterator[int]:
+        return map(op, *[x.probes if isinstance(x, Size) else [x] * self._width for x in (a, b)])
+
+    def apply(self, op: Operation, a: int, b: int) -> int:
+        """`op(a, b)`: a size, or an int if it is the same at every probe."""
+        if (result := self._results.get((op, a, b))) is None:
+            result = self._results[op, a, b] = self._interned(tuple(self.at_probes(op, a, b)))
+        return result
+
+    def require(self, op: Operation, a: int, b: int, answer: int) -> None:
+        """Leaves out the shapes for which a comparison has another answer."""
+        self._results[op, a, b] = answer
+
+    def replay(self, symbols: Sequence[int]) -> Binding | None:
+        """The value of every size, given the symbols', or None if an assumption fails."""
+        values: list[int] = []
+
+        def agrees(expected: int, value: int) -> bool:
+            if not isinstance(expected, Size):
+                return expected == value
+            if expected.number == len(values):
+                values.append(value)
+            return values[expected.number] == value
+
+        if not all(map(agrees, self.symbols, symbols)):
+            return None
+        for (op, a, b), expected in self._results.items():
+            x = values[a.number] if isinstance(a, Size) else a
+            y = values[b.number] if isinstance(b, Size) else b
+            if not agrees(expected, op(x, y)):
+                return None
+        return Binding(values)
+
+
+class Binding:
+    """The sizes of one shape. Calling it on a size or an int gives an int."""
+
+    def __init__(self, values: Sequence[int] = ()) -> None:
+        self._values = values
+
+    def __call__(self, x: int) -> int:
+        return self._values[x.number] if isinstance(x, Size) else x
+
+
+STATIC = Binding()  # for a program that has no sizes
+
+
+def derived(op: Operation, a: int, b: int) -> int:
+    """Any pure function of two integers, of which one or both may be sizes."""
+    size = a if isinstance(a, Size) else b
+    return size.tape.apply(op, a, b) if isinstance(size, Size) else op(a, b)
+
+
+def minimum(a: int, b: int) -> int:
+    return derived(min, a, b)
+
+
+def maximum(a: int, b: int) -> int:
+    return derived(max, a, b)
+
+
+def is_always_below(a: int, b: int) -> bool:
+    """Whether `a < b` for every shape."""
+    size = a if isinstance(a, Size) else b
+    if not isinstance(size, Size):
+        return a < b
+    if holds := all(size.tape.at_probes(operator.lt, a, b)):
+        size.tape.require(operator.lt, a, b, True)
+    return holds
+
+
+def upper_bound(x: int) -> int:
+    """An int that `x` never exceeds, such as for the length of a local array."""
+    if not isinstance(x, Size):
+        return x
+    x.tape.require(operator.le, x, most := max(x.probes), True)
+    return most
+
+
+def typical(x: int) -> int:
+    """The value for the shape that the program is tuned for."""
+    return x.probes[0] if isinstance(x, Size) else x
+
+
+@contextmanager
+def estimating() -> Iterator[None]:
+    """A block or a function whose comparisons only choose among right answers, so bind nothing."""
+    token = _is_estimating.set(True)
+    try:
+        yield
+    finally:
+        _is_estimating.reset(token)
+
+
+def has_sizes(x: Hashable) -> bool:
+    """Whether there is a size anywhere in these nested tuples and dataclasses."""
+    if isinstance(x, tuple):
+        return any(map(has_sizes, x))
+    if is_dataclass(x) and not isinstance(x, type):
+        return any(has_sizes(getattr(x, field.name)) for field in fields(x))
+    return isinstance(x, Size)
