@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from gingham.runtime.choice import device, devices
     from gingham.tracing.compiled import jit
     from gingham.tracing.differentiate import grad
+    from gingham.tracing.tape import GradientTape
     from gingham.tracing.tensor import Tensor, tensor
 
 __all__ = [
+    "GradientTape",
     "Tensor",
     "device",
     "devices",
@@ -26,6 +28,7 @@ __all__ = [
 
 # Loaded on first use: `gingham doctor` must work where the engine cannot even be imported.
 _HOMES = {
+    "GradientTape": "tracing.tape",
     "Tensor": "tracing.tensor",
     "tensor": "tracing.tensor",
     "device": "runtime.choice",

@@ -12,6 +12,7 @@ import platformdirs
 from gingham.support import files
 
 _NAMES = "DEVICE STRICT EAGER DEBUG THREADS TUNE CACHE_DIR RECORD_DIR SETTINGS WEBGPU_LIMITS"
+_NAMES += " TENSORFLOW"
 
 
 class VariableError(ValueError):
@@ -45,6 +46,10 @@ def strict() -> bool:
 
 def compiles_every_op() -> bool:
     return _choice("GINGHAM_EAGER", ("auto", "compile")) == "compile"
+
+
+def tensorflow() -> bool:
+    return _choice("GINGHAM_TENSORFLOW", ("0", "1", "false", "true")) in ("1", "true")
 
 
 def debug() -> Debug:

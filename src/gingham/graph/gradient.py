@@ -11,10 +11,16 @@ from gingham.graph.node import Graph, Node, ancestors, origin
 
 
 def backpropagate(
-    outputs: Sequence[Node], upstream: Sequence[Node | None], inputs: Sequence[Node]
+    outputs: Sequence[Node],
+    upstream: Sequence[Node | None],
+    inputs: Sequence[Node],
+    through: Sequence[Node] | None = None,
 ) -> list[Node | None]:
-    """The gradient of each input, or None where it has no effect on the outputs."""
-    nodes = ancestors(outputs, stop=inputs)
+    """The gradient of each input, or None where it has no effect on the outputs.
+
+    It flows only `through` these nodes, oldest first; by default, through all but the inputs.
+    """
+    nodes = ancestors(outputs, stop=inputs) if through is None else through
     active = differentiable(inputs, nodes)
     gradients: dict[Node, Node] = {}
     by_result: dict[Node, dict[int, Node]] = {}

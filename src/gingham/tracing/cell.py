@@ -7,6 +7,7 @@ and holds a loan meanwhile, which other threads wait for.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -31,6 +32,9 @@ class Variable(conversion.TensorLike):
 class Cell(Variable):
     """A mutable holder of one tensor, whose shape and dtype never change."""
 
+    is_trainable = True  # whether a tape watches it unasked
+    owner: weakref.ref[Variable] | None = None
+
     def __init__(self, value: Any) -> None:
         initial = conversion.as_tensor(value)
         self.type, self.storage, self._is_shared = initial.type, initial.storage, True
@@ -40,10 +44,16 @@ class Cell(Variable):
     def cell(self) -> Cell:  # type: ignore[override]
         return self
 
+    @property
+    def variable(self) -> Variable:
+        """The front end's variable that keeps its value here, or else the cell itself."""
+        owner = self.owner() if self.owner else None
+        return self if owner is None else owner
+
     def read(self) -> Tensor:
         """The current value. Inside a trace, that is the value at this point of the function."""
         active = trace.current()
-        return active.wrap(active.read(self)) if active else self.stored()
+        return active.value(self) if active else self.stored()
 
     def stored(self) -> Tensor:
         """The value in the cell's storage, ignoring what any open trace has assigned."""

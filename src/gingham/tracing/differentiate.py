@@ -1,4 +1,4 @@
-"""`grad` and its relatives: trace the function, then differentiate the graph. There is no tape."""
+"""`grad` and its relatives: trace the function, then differentiate the graph."""
 
 from __future__ import annotations
 
@@ -11,13 +11,23 @@ from gingham.graph.calls import CustomGradient, FailedGradient, GradientRule, or
 from gingham.graph.contraction import broadcast, full, sum_to
 from gingham.graph.gradient import Checkpoint, backpropagate
 from gingham.graph.movement import Identity
-from gingham.graph.node import Graph, Node
+from gingham.graph.node import Graph, Node, ancestors
+from gingham.support.callers import warn_user
 from gingham.tracing import dispatch, trace, trees
 from gingham.tracing.cell import Cell, Variable
 from gingham.tracing.compiled import fused
 from gingham.tracing.control import assign_first
 from gingham.tracing.conversion import as_tensor
 from gingham.tracing.tensor import Tensor
+
+_UNCONNECTED = (
+    "The function given to grad does not use its argument, so the gradient is zero. grad sees only "
+    "what is computed inside the function. For values computed before it, use gingham.GradientTape."
+)
+
+
+class UnconnectedWarning(UserWarning):
+    """A gradient is zero because the result does not depend on the argument at all."""
 
 
 def stop_gradient(x: Any) -> Tensor:
@@ -67,6 +77,8 @@ def value_and_grad(
         for node in (result, *sources):
             if not dtypes.is_float(node.dtype):
                 raise TypeError(f"grad needs floats to go in and come out, not {node.type}.")
+        if sources and set(sources).isdisjoint(ancestors([result])):
+            warn_user(_UNCONNECTED, UnconnectedWarning)
         found = or_zeros(backpropagate([result], [full(result.type, 1)], sources), sources)
         gradients = structure.unflatten(map(active.wrap, found))
         return value, gradients[0] if isinstance(argnums, int) else tuple(gradients)

@@ -25,6 +25,7 @@ class Recorder(Protocol):
     """What a traced tensor needs of the `Trace` that made it."""
 
     is_open: bool
+    is_lazy: bool
 
     def determine(self, node: Node) -> Storage: ...
 
@@ -186,7 +187,7 @@ class Tensor:
         return format(self.item(), spec) if spec else str(self)
 
     def __repr__(self) -> str:
-        if isinstance(self.source, Node):
+        if self.trace and not self.trace.is_lazy:
             return f"Tensor({self.type}, traced)"
         values = np.array2string(np.asarray(self), separator=", ", prefix="Tensor(")
         return f"Tensor({values}, dtype={self.dtype.name}, device={self.device!r})"

@@ -10,15 +10,16 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
 
 from gingham.backends.device import Device, Storage
 from gingham.graph.gradient import differentiable
+from gingham.graph.movement import Identity
 from gingham.graph.node import Constant, Graph, Input, Node, Type, ancestors
 from gingham.runtime import choice, execute
 from gingham.tracing.tensor import Tensor
 
-if TYPE_CHECKING:  # a trace only keys its tables by cells, and calls nothing but `stored`
+if TYPE_CHECKING:  # a trace only keys its tables by cells, and calls their methods
     from gingham.tracing.cell import Cell
 
 P = ParamSpec("P")
@@ -32,8 +33,16 @@ class TracingError(TypeError):
     """Python asked for a value that exists only when the compiled function runs."""
 
 
+class Tape(Protocol):
+    """What a trace needs of a `GradientTape` that is open in it."""
+
+    def carries_gradient(self, node: Node) -> bool: ...
+
+
 class Trace:
     """A context in which ops add nodes to a graph and do not run. Traces may nest."""
+
+    is_lazy = False  # whether it only records eager code, for a tape
 
     def __init__(self, *, reused: bool = False) -> None:
         """Starts a trace inside the current one, if any.
@@ -50,6 +59,8 @@ class Trace:
         )
         self.scope: Device | None = self.parent.scope if self.parent else choice.scoped()
         self.watched: list[Node] = []  # what gradients are now being taken by
+        self.tapes: list[Tape] = []  # those that are open
+        self.taped_reads: dict[Node, Cell] = {}  # each read of a cell while one was
         self._known: dict[Node, Tensor] = {}
         self._nodes: dict[tuple[Storage | Node, Type], Node] = {}
         self.is_open = False
@@ -80,7 +91,8 @@ class Trace:
         key = x.source, x.type
         if key not in self._nodes:
             if x.trace is not None and not x.trace.is_open:
-                x = Tensor(x.type, x.storage)
+                storage = x.storage  # which makes a lazy tensor an ordinary one
+                x = Tensor(x.type, storage) if x.trace else x
             self._nodes[key] = self._adopt(x)
         return self._nodes[key]
 
@@ -98,6 +110,14 @@ class Trace:
     def read(self, cell: Cell) -> Node:
         """The node for the cell's latest value in this trace."""
         return self.writes[cell] if cell in self.writes else self.on_entry(cell)
+
+    def value(self, cell: Cell) -> Tensor:
+        """The cell's latest value. For a tape it has a node of its own, which no other read has."""
+        node = self.read(cell)
+        if self.tapes:
+            node = Identity()(node)
+            self.taped_reads[node] = cell
+        return self.wrap(node)
 
     def on_entry(self, cell: Cell) -> Node:
         """The input node for the value that the cell had when the trace began."""
@@ -147,6 +167,12 @@ def closing(function: Callable[P, R]) -> Callable[P, R]:
 def current() -> Trace | None:
     """The innermost open trace, or None if ops run at once."""
     return _current.get()
+
+
+def is_compiling() -> bool:
+    """Whether a function is being traced, and not just eager code recorded for a tape."""
+    active = _current.get()
+    return active is not None and not active.is_lazy
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from keras.src.backend.common import KerasVariable, in_stateless_scope
@@ -27,6 +28,7 @@ class Variable(KerasVariable, cell.Variable):
         distribution_lib.present()  # refuses one that would divide the weight
         with trace.suspended():
             self.cell = cell.Cell(convert_to_tensor(value, self._dtype))
+        self.cell.is_trainable, self.cell.owner = self.trainable, weakref.ref(self)
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
         with trace.suspended():  # a layer may be built in the middle of a compiled step

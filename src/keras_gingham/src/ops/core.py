@@ -83,7 +83,7 @@ def unstack(x: Any, num: int | None = None, axis: int = 0) -> list[Tensor]:
 
 
 def cond(pred: Any, true_fn: Function, false_fn: Function) -> Any:
-    if not trace.current() or not isinstance(pred, trees.ARRAYS):
+    if not trace.is_compiling() or not isinstance(pred, trees.ARRAYS):
         return true_fn() if convert_to_numpy(pred) else false_fn()
     with carrying_variables():
         return control.cond(
@@ -150,9 +150,18 @@ def while_loop(
         return tuple(new) if is_many and isinstance(new, tuple | list) else (new,)
 
     start = convert_arrays(tuple(loop_vars) if is_many else (loop_vars,))
+    loop = control.while_loop if trace.is_compiling() else _loop_in_python
     with carrying_variables():
-        end = control.while_loop(lambda state: cond(*state), step, start, maximum_iterations)
+        end = loop(lambda state: cond(*state), step, start, maximum_iterations)
     return end if is_many else end[0]
+
+
+def _loop_in_python(cond: Function, body: Function, state: Any, most: Any) -> Any:
+    """Under an eager tape too, where the loop then has a gradient whatever its length."""
+    state, count = trees.leaves(state)[1].unflatten(trees.tensors(state)[0]), 0
+    while (most is None or count < most) and cond(state):
+        state, count = body(state), count + 1
+    return state
 
 
 def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any) -> Any:
