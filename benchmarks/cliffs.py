@@ -1,0 +1,177 @@
+"""Every op family at a usual size and at ten times that, beside the faster of JAX and PyTorch.
+
+    python benchmarks/cliffs.py [--cpu-time] [--list] [WORD...]
+
+Only the cases whose family or name holds one of the words are run. Each is timed forward, and with
+its gradient. Gingham and JAX compile; PyTorch is eager. The sides take turns, and each one's
+quickest turn counts. Gingham's results are checked against the peer's. A row is marked if it takes
+over twice the peer's time, or grows more than twice as fast as its algorithm, and the exit status
+is then 1. The cases are in cliffs_cases/.
+"""
+
+import argparse
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("words", nargs="*", metavar="WORD")
+parser.add_argument("--cpu-time", action="store_true", help="of one thread, for a busy machine")
+parser.add_argument("--list", action="store_true", help="name the cases, and run none")
+ARGUMENTS = parser.parse_args()
+
+os.environ.setdefault("GINGHAM_DEVICE", "cpu")
+if ARGUMENTS.cpu_time:  # the libraries read these as they load
+    for name in ("GINGHAM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NPROC"):
+        os.environ[name] = "1"
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
+
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+from cliffs_cases import FAMILIES  # noqa: E402
+from cliffs_cases.case import Case  # noqa: E402
+
+import gingham  # noqa: E402
+from gingham import ops  # noqa: E402
+from gingham.bench import stopwatch  # noqa: E402
+
+CLOCK = time.process_time if ARGUMENTS.cpu_time else time.perf_counter
+SCALES, ROUNDS, SECONDS_PER_TURN = (1, 10), 3, 0.01
+MOST_RATIO = 2.0
+Call = Callable[[], list]
+
+
+class Library(NamedTuple):
+    jit: Callable
+    value_and_grad: Callable
+    place: Callable  # an array on the device
+
+
+GINGHAM = Library(gingham.jit, ops.value_and_grad, gingham.jit(lambda x: ops.where(True, x, x)))
+JAX = Library(jax.jit, jax.value_and_grad, jax.device_put)
+
+
+def leaves(result) -> list:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def is_float(x) -> bool:
+    return "float" in str(x.dtype)
+
+
+def weighted(function, weights):
+    """A scalar of the function's first result. Random weights leave a compiler nothing to fold."""
+    return lambda *xs: (leaves(function(*xs))[0] * weights).sum()
+
+
+def compiled_side(library: Library, function, case: Case, arrays, weights) -> Call:
+    """Gingham's or JAX's call. With `weights`, it gives the gradients, and then the scalar."""
+    floats = tuple(n for n, x in enumerate(arrays) if is_float(x))
+
+    def gradients(weights, *xs):
+        value, found = library.value_and_grad(weighted(function, weights), floats)(*xs)
+        return [*found, value]
+
+    step, given = (function, arrays) if weights is None else (gradients, [weights, *arrays])
+    step, xs = step if case.is_eager else library.jit(step), [library.place(x) for x in given]
+
+    def call() -> list:
+        results = leaves(step(*xs))
+        results[-1].block_until_ready()
+        return results
+
+    return call
+
+
+def torch_side(case: Case, arrays, weights) -> Call:
+    xs = [torch.tensor(x if is_float(x) or x.dtype == bool else x.astype("i8")) for x in arrays]
+    if weights is None:
+        return lambda: leaves(case.torch(*xs))
+    floats = [x.requires_grad_() for x in xs if is_float(x)]
+    scalar = weighted(case.torch, torch.tensor(weights))
+    return lambda: list(torch.autograd.grad(scalar(*xs), floats))
+
+
+def sides(case: Case, arrays, weights) -> dict[str, Call]:
+    found = {"Gingham": compiled_side(GINGHAM, case.gingham, case, arrays, weights)}
+    if case.jax:
+        found["JAX"] = compiled_side(JAX, case.jax, case, arrays, weights)
+    if case.torch:
+        found["PyTorch"] = torch_side(case, arrays, weights)
+    return found
+
+
+def agree(ours, theirs) -> bool:
+    """Whether the first results are close, on the whole: a tie may go either way."""
+    x, y = (np.asarray(results[0], np.float64) for results in (ours, theirs))
+    return x.shape == y.shape and np.linalg.norm(x - y) <= 1e-2 * np.linalg.norm(y)
+
+
+def measure(case: Case, arrays, weights) -> tuple[dict[str, float], tuple[int, ...], bool]:
+    """Each side's seconds for one call, the first result's shape, and whether the sides agree."""
+    calls = sides(case, arrays, weights)
+    ours, *theirs = [call() for call in calls.values()]
+    once = {name: stopwatch.timed(call, CLOCK).seconds for name, call in calls.items()}
+    quickest_peer = min(seconds for name, seconds in once.items() if name != "Gingham")
+    close = [name for name in calls if name == "Gingham" or once[name] <= 4 * quickest_peer]
+
+    def turn(name: str) -> float:
+        count = math.ceil(SECONDS_PER_TURN / max(once[name], 1e-5))
+        repeated = stopwatch.timed(lambda: all(calls[name]() for _ in range(count)), CLOCK)
+        return repeated.seconds / count
+
+    rounds = ROUNDS if max(once[name] for name in close) < 0.3 else 1
+    turns = stopwatch.take_turns([partial(turn, name) for name in close], rounds, alternate=True)
+    is_right = case.is_random or all(agree(ours, results) for results in theirs)
+    return dict(zip(close, map(min, turns), strict=True)), tuple(ours[0].shape), is_right
+
+
+def report(name: str, case: Case, times: list[dict[str, float]], is_right: bool) -> bool:
+    """Prints one row, and returns whether it is marked."""
+    cells, marks = [], [] if is_right else ["DIFFERS"]
+    ours = [sides.pop("Gingham") for sides in times]
+    for own, peers in zip(ours, times, strict=True):
+        peer = min(peers, key=peers.get)
+        cells.append(f"{1e3 * own:9.3f} {1e3 * peers[peer]:9.3f} {peer:7} {own / peers[peer]:6.2f}")
+        if own > MOST_RATIO * peers[peer] and "SLOW" not in marks:
+            marks.append("SLOW")
+    if ours[1] > MOST_RATIO * case.growth * ours[0]:
+        marks.append("GROWS")
+    print(f"{name:42}", *cells, f"{ours[1] / ours[0]:6.1f} {case.growth:4}", *marks, flush=True)
+    return bool(marks)
+
+
+def run(case: Case) -> list[bool]:
+    rng, inputs = np.random.default_rng(0), [case.inputs(scale) for scale in SCALES]
+    times, shapes, verdicts = zip(*[measure(case, xs, None) for xs in inputs], strict=True)
+    marked = [report(case.name, case, times, all(verdicts))]
+    if case.has_gradient:
+        weights = [np.asarray(rng.standard_normal(shape), np.float32) for shape in shapes]
+        times, _, verdicts = zip(*map(partial(measure, case), inputs, weights), strict=True)
+        marked.append(report("  with its gradient", case, times, all(verdicts)))
+    return marked
+
+
+def main() -> int:
+    began, marked, words = time.perf_counter(), [], ARGUMENTS.words or [""]
+    columns = f"{'ms':>9} {'peer, ms':>9} {'':7} {'ratio':>6}"
+    for family, cases in FAMILIES.items():
+        chosen = [x for x in cases if any(word in f"{family} {x.name}" for word in words)]
+        if chosen and ARGUMENTS.list:
+            print(f"{family}:", "; ".join(x.name for x in chosen))
+        elif chosen:
+            print(f"\n{family.upper():42}", columns, columns, "growth (due)")
+            marked += [mark for case in chosen for mark in run(case)]
+    if marked:
+        seconds = time.perf_counter() - began
+        print(f"\n{sum(marked)} of {len(marked)} rows are marked. The run took {seconds:.0f} s.")
+    return int(any(marked))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

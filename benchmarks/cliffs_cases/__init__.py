@@ -1,0 +1,5 @@
+"""The cases of benchmarks/cliffs.py, by family."""
+
+from cliffs_cases import algorithms, arrays, loops, networks
+
+FAMILIES = arrays.FAMILIES | networks.FAMILIES | loops.FAMILIES | algorithms.FAMILIES
