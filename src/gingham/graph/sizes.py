@@ -1,7 +1,7 @@
 """`Size`: an integer that is known only when a program runs, such as a length that changes.
 
 A size stands wherever the compiler has an extent, a stride or an offset, and computes like an
-`int`. It has no algebra. It carries its value at a few dozen probes, which are shapes that the
+`int`. It has no algebra. It carries its value at a few hundred probes, which are shapes that the
 program may meet, and what holds at every probe is taken to hold:
 
     (4 * n + 8) // 4 is n + 2          4 * n % 2 == 0          n % 2 != 0
@@ -20,6 +20,7 @@ and never a wrong result.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +28,12 @@ from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
+from gingham.graph.dtypes import Array
+
 Operation: TypeAlias = Callable[[int, int], int]
+Step: TypeAlias = tuple[Operation, int, int]
 
 _is_estimating = ContextVar("is_estimating", default=False)
 
@@ -38,6 +44,14 @@ def _quotient(a: int, b: int) -> int:
 
 def _remainder(a: int, b: int) -> int:
     return a % b if b else 0
+
+
+_ON_PROBES: dict[Operation, np.ufunc] = {
+    _quotient: np.floor_divide,
+    _remainder: np.remainder,
+    min: np.minimum,
+    max: np.maximum,
+}
 
 
 def _arithmetic(op: Operation, *, is_reflected: bool = False) -> Any:
@@ -52,7 +66,7 @@ def _arithmetic(op: Operation, *, is_reflected: bool = False) -> Any:
 
 def _comparison(op: Operation) -> Any:
     def method(self: Size, other: Any) -> Any:
-        answer = op(self.probes[0], typical(other))
+        answer = op(self.typical, typical(other))
         if not isinstance(other, float) and not _is_estimating.get():
             self.tape.require(op, self, other, answer)
         return answer
@@ -69,10 +83,16 @@ else:
 class Size(_Integer):
     """An integer that depends on the shapes. Two that are equal at every probe are one object."""
 
-    __slots__ = ("number", "probes", "tape")
+    __slots__ = ("definition", "number", "probes", "tape", "typical")
 
-    def __init__(self, tape: Tape, number: int, probes: tuple[int, ...]) -> None:
-        self.tape, self.number, self.probes = tape, number, probes
+    def __init__(self, tape: Tape, number: int, probes: Array, definition: Step | None) -> None:
+        self.tape, self.number, self.probes, self.definition = tape, number, probes, definition
+        self.typical = int(probes[0])
+
+    @property
+    def changes(self) -> Hashable:
+        """A key that is equal for two sizes that differ by a constant."""
+        return (self.probes - self.typical).tobytes()
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
@@ -95,43 +115,49 @@ class Size(_Integer):
         return other // self, other % self
 
     def __truediv__(self, other: float) -> float:
-        return self.probes[0] / typical(other)  # type: ignore[arg-type]
+        return self.typical / typical(other)  # type: ignore[arg-type]
 
     def __rtruediv__(self, other: float) -> float:
-        return other / self.probes[0]
+        return other / self.typical
 
     def __hash__(self) -> int:
         return self.number
 
     def __repr__(self) -> str:
-        return f"n{self.number}~{self.probes[0]}"
+        return f"n{self.number}~{self.typical}"
 
 
 class Tape:
     """The sizes of one program: how each is computed, and all that was assumed of them."""
 
-    def __init__(self, probes: Sequence[Sequence[int]]) -> None:
-        """`probes` has the values of each independent size. The first of them is typical."""
-        self._sizes: dict[tuple[int, ...], Size] = {}
-        self._results: dict[tuple[Operation, int, int], int] = {}  # in order
-        self._width = len(probes[0]) if probes else 0
-        self.symbols = [self._interned(tuple(x)) for x in probes]
+    def __init__(self, probes: Sequence[Array]) -> None:
+        """`probes` has the int64 values of each independent size. The first probe is typical."""
+        self._sizes: dict[bytes, Size] = {}
+        self._results: dict[Step, int] = {}  # in order
+        self._random = np.random.default_rng(0)
+        self.symbols = [self._interned(x, None) for x in probes]
 
-    def _interned(self, probes: tuple[int, ...]) -> int:
-        if min(probes) == max(probes):
-            return probes[0]
-        if probes not in self._sizes:
-            self._sizes[probes] = Size(self, len(self._sizes), probes)
-        return self._sizes[probes]
-
-    def at_probes(self, op: Operation, a: int, b: int) -> Iterator[int]:
-        return map(op, *[x.probes if isinstance(x, Size) else [x] * self._width for x in (a, b)])
+    def _interned(self, probes: Array, definition: Step | None) -> int:
+        if (key := probes.tobytes()) not in self._sizes:
+            if (probes == probes[0]).all():
+                return int(probes[0])
+            self._sizes[key] = Size(self, len(self._sizes), probes, definition)
+        return self._sizes[key]
 
     def apply(self, op: Operation, a: int, b: int) -> int:
         """`op(a, b)`: a size, or an int if it is the same at every probe."""
-        if (result := self._results.get((op, a, b))) is None:
-            result = self._results[op, a, b] = self._interned(tuple(self.at_probes(op, a, b)))
+        if (result := self._results.get(step := (op, a, b))) is None:
+            with np.errstate(all="ignore"):
+                result = self._results[step] = self._interned(_at_probes(*step), step)
         return result
+
+    def opaque(self, op: Operation, a: int, b: int) -> int:
+        """`op(a, b)` as a size with made-up probes, so that nothing is assumed of it."""
+        if (step := (op, a, b)) not in self._results:
+            probes = self._random.integers(2, 1000, len(_at_probes(operator.add, a, b)))
+            probes[0] = op(typical(a), typical(b))
+            self._results[step] = self._interned(probes, step)
+        return self._results[step]
 
     def require(self, op: Operation, a: int, b: int, answer: int) -> None:
         """Leaves out the shapes for which a comparison has another answer."""
@@ -150,12 +176,16 @@ class Tape:
 
         if not all(map(agrees, self.symbols, symbols)):
             return None
-        for (op, a, b), expected in self._results.items():
+        for (op, a, b), expected in list(self._results.items()):
             x = values[a.number] if isinstance(a, Size) else a
             y = values[b.number] if isinstance(b, Size) else b
             if not agrees(expected, op(x, y)):
                 return None
         return Binding(values)
+
+
+def _at_probes(op: Operation, a: int, b: int) -> Any:
+    return _ON_PROBES.get(op, op)(*[x.probes if isinstance(x, Size) else x for x in (a, b)])
 
 
 class Binding:
@@ -165,33 +195,41 @@ class Binding:
         self._values = values
 
     def __call__(self, x: int) -> int:
-        return self._values[x.number] if isinstance(x, Size) else x
+        if not isinstance(x, Size):
+            return x
+        if x.number < len(self._values):
+            return self._values[x.number]
+        assert x.definition  # it was made since the replay, as a count for a report may be
+        op, a, b = x.definition
+        return op(self(a), self(b))
 
 
 STATIC = Binding()  # for a program that has no sizes
 
 
+def _tape(a: int, b: int) -> Tape | None:
+    return a.tape if isinstance(a, Size) else b.tape if isinstance(b, Size) else None
+
+
 def derived(op: Operation, a: int, b: int) -> int:
-    """Any pure function of two integers, of which one or both may be sizes."""
-    size = a if isinstance(a, Size) else b
-    return size.tape.apply(op, a, b) if isinstance(size, Size) else op(a, b)
+    """Any pure function of two integers. If one is a size, it runs again for each new shape."""
+    return tape.opaque(op, a, b) if (tape := _tape(a, b)) else op(a, b)
 
 
 def minimum(a: int, b: int) -> int:
-    return derived(min, a, b)
+    return tape.apply(min, a, b) if (tape := _tape(a, b)) else min(a, b)
 
 
 def maximum(a: int, b: int) -> int:
-    return derived(max, a, b)
+    return tape.apply(max, a, b) if (tape := _tape(a, b)) else max(a, b)
 
 
 def is_always_below(a: int, b: int) -> bool:
     """Whether `a < b` for every shape."""
-    size = a if isinstance(a, Size) else b
-    if not isinstance(size, Size):
+    if not (tape := _tape(a, b)):
         return a < b
-    if holds := all(size.tape.at_probes(operator.lt, a, b)):
-        size.tape.require(operator.lt, a, b, True)
+    if holds := bool(_at_probes(operator.lt, a, b).all()):
+        tape.require(operator.lt, a, b, True)
     return holds
 
 
@@ -199,13 +237,21 @@ def upper_bound(x: int) -> int:
     """An int that `x` never exceeds, such as for the length of a local array."""
     if not isinstance(x, Size):
         return x
-    x.tape.require(operator.le, x, most := max(x.probes), True)
+    x.tape.require(operator.le, x, most := int(x.probes.max()), True)
     return most
+
+
+def common_factor(x: int) -> int:
+    """The greatest int that divides `x` for every shape."""
+    if not isinstance(x, Size):
+        return x
+    x.tape.apply(_remainder, x, factor := math.gcd(*x.probes.tolist()))
+    return factor
 
 
 def typical(x: int) -> int:
     """The value for the shape that the program is tuned for."""
-    return x.probes[0] if isinstance(x, Size) else x
+    return x.typical if isinstance(x, Size) else x
 
 
 @contextmanager

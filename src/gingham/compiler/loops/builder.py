@@ -132,7 +132,7 @@ class Builder:
         self._unaligned = {self.buffers[n] for n in unaligned}
         self._locals: list[Array] = []
         self._arguments: dict[Value, int] = {}
-        self._sizes: dict[tuple[int, ...], tuple[Size, Index]] = {}
+        self._sizes: dict[Hashable, tuple[Size, Index]] = {}
         self._block: list[ir.Instruction] = []
         self._known: dict[Hashable, Value] = {}  # in order, so that a block can forget its own
         self._count = 0
@@ -259,8 +259,7 @@ class Builder:
         """`x`, or its argument if it is a `Size`. Sizes that differ by a constant share one."""
         if not isinstance(x, Size):
             return x
-        changes = tuple(probe - x.probes[0] for probe in x.probes)
-        if changes not in self._sizes:
+        if (changes := x.changes) not in self._sizes:
             self._sizes[changes] = x, self.argument(x)
         size, argument = self._sizes[changes]
         return argument + (x - size)

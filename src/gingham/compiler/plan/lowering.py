@@ -93,9 +93,9 @@ def _refuse_huge_tensors(graph: Graph, tasks: Sequence[Task]) -> None:
     """A value that gets no buffer may be of any size, if its coordinates fit."""
     stored = {*graph.inputs, *[x for task in tasks for x in task.writes]}
     for node in (*graph.inputs, *graph.nodes):
-        is_counted = isinstance(node.op, Iota) and max(node.op.value.bounds(node.shape)) >= 2**31
-        largest = node.size if node in stored or is_counted else max(node.shape, default=1)
-        if largest > LARGEST_TENSOR:
+        is_counted = isinstance(node.op, Iota) and node.op.value.bounds(node.shape)[1] >= 2**31
+        counts = [node.size] if node in stored or is_counted else node.shape
+        if any(count > LARGEST_TENSOR for count in counts):
             raise MemoryError(
                 f"A {node.type} tensor{node.origin and f' in {node.origin}'} would take "
                 f"{node.type.nbytes:,} bytes, and has more than {LARGEST_TENSOR:,} elements, the "
