@@ -25,6 +25,9 @@ class Storage(ABC):
     """The bytes of one tensor, in row-major order. They are freed with this object."""
 
     owner: Device | None = None  # None for host memory, which `cpu` and `reference` share
+    # Stands for the present contents, once something derived from them is kept. Whatever
+    # overwrites the memory resets it.
+    stamp: object = None
 
     @abstractmethod
     def read(self, result: Type) -> Array:

@@ -23,6 +23,7 @@ class ReferenceDevice(HostDevice):
             storages: list[Storage] = [HostStorage(x) for x in results]
             for output, donor in donations.items():
                 storages[output] = arguments[donor]
+                arguments[donor].stamp = None
                 np.copyto(arguments[donor].read(graph.inputs[donor].type), results[output])
             return storages
 

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -83,9 +83,14 @@ class Node(scalar.Formula):
 
 @dataclass(frozen=True)
 class Input(Primitive):
-    """A graph's parameter. Each node made from it is a different one."""
+    """A graph's parameter. Each node made from it is a different one.
+
+    A stable one is a weight: a device may keep what it has derived from it for as long as it is
+    given the same `Storage` object. The caller promises that only donation changes that memory.
+    """
 
     type: Type
+    is_stable: bool = field(default=False, compare=False)
 
     def infer(self, *inputs: Type) -> Type:
         return self.type

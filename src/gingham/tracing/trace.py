@@ -103,7 +103,7 @@ class Trace:
                 return x.source.op()
         elif self.reused and x.source.owner is None and x.size <= LARGEST_EMBEDDED_CONSTANT:
             return Constant.of(x.source.read(x.type))()
-        node = Input(x.type)()
+        node = Input(x.type, is_stable=self.reused)()
         self.captured[node] = self._known[node] = x
         return node
 
@@ -122,7 +122,7 @@ class Trace:
     def on_entry(self, cell: Cell) -> Node:
         """The input node for the value that the cell had when the trace began."""
         if cell not in self.reads:
-            self.reads[cell] = node = Input(cell.type)()
+            self.reads[cell] = node = Input(cell.type, is_stable=self.reused)()
             if self.parent is None and not self.reused:
                 self._known[node] = cell.stored()
         return self.reads[cell]

@@ -13,9 +13,22 @@ def _fused(a: Array, b: Array, c: Array) -> Array:
     return np.asarray(a.astype(dtypes.FLOAT64) * b + c)
 
 
+def _dot(left: str, right: str) -> Callable[[Array, Array, Array], Array]:
+    """`total` plus the dot product of the narrow integers that each int32 of `a` and `b` holds."""
+
+    def meaning(a: Array, b: Array, total: Array) -> Array:
+        x, y = np.array(a[..., None]).view(left), np.array(b[..., None]).view(right)
+        return np.asarray(total + (x.astype(dtypes.INT64) * y).sum(-1))
+
+    return meaning
+
+
 _MEANINGS: dict[str, Callable[..., Any]] = {name: op.meaning for name, op in scalar.OPS.items()}
 _MEANINGS |= {"rem": np.fmod, "quot": lambda a, b: (a - np.fmod(a, b)) // b}
 _MEANINGS |= {"fma": _fused, "mad": _fused}
+# Named for the integers in `b`. Those in `a` are signed.
+_MEANINGS |= {"dot_i16": _dot("i2", "i2"), "dot_i8": _dot("i1", "i1"), "dot_u8": _dot("i1", "u1")}
+_MEANINGS |= {"dot_u7": _dot("i1", "u1")}  # a promise that none is over 127
 
 
 def is_known(op: str) -> bool:
