@@ -50,10 +50,16 @@ class Library(NamedTuple):
     jit: Callable
     value_and_grad: Callable
     place: Callable  # an array on the device
+    wait: Callable
 
 
-GINGHAM = Library(gingham.jit, ops.value_and_grad, gingham.jit(lambda x: ops.where(True, x, x)))
-JAX = Library(jax.jit, jax.value_and_grad, jax.device_put)
+def wait(x) -> None:
+    if os.environ["GINGHAM_DEVICE"] != "cpu":  # where a call returns when its work is done
+        x.block_until_ready()
+
+
+GINGHAM = Library(gingham.jit, ops.value_and_grad, lambda x: ops.where(True, x, x), wait)
+JAX = Library(jax.jit, jax.value_and_grad, jax.device_put, lambda x: x.block_until_ready())
 
 
 def leaves(result) -> list:
@@ -82,7 +88,7 @@ def compiled_side(library: Library, function, case: Case, arrays, weights) -> Ca
 
     def call() -> list:
         results = leaves(step(*xs))
-        results[-1].block_until_ready()
+        library.wait(results[-1])
         return results
 
     return call
