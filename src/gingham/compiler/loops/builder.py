@@ -14,9 +14,10 @@ import numpy as np
 
 from gingham.compiler.loops import ir
 from gingham.compiler.loops.ir import Array, Constant, Operand, Value, Variable
+from gingham.compiler.loops.subgroups import MatrixUnit, Subgroups
 from gingham.graph import scalar, sizes
 from gingham.graph.affine import Affine
-from gingham.graph.dtypes import BOOL, FLOAT32, INT64, DType, Number
+from gingham.graph.dtypes import BOOL, FLOAT32, INT64, UINT32, DType, Number
 from gingham.graph.sizes import Size
 
 _COMPARISONS = {name for name, op in scalar.OPS.items() if op.compares}
@@ -121,6 +122,7 @@ class Builder:
         formulas: Mapping[str, Callable[..., Expression]] = {},
         spare_arguments: int = 0,
         unaligned: Collection[int] = (),
+        subgroups: Subgroups | None = None,
     ) -> None:
         """`formulas` are written out in the place of the float32 functions that they are named for.
 
@@ -130,6 +132,7 @@ class Builder:
         self.buffers = [Array(f"b{n}", dtype) for n, dtype in enumerate(buffers)]
         self.index_dtype, self._formulas, self._spare = index_dtype, formulas, spare_arguments
         self._unaligned = {self.buffers[n] for n in unaligned}
+        self.subgroups = subgroups
         self._locals: list[Array] = []
         self._arguments: dict[Value, int] = {}
         self._sizes: dict[Hashable, tuple[Size, Index]] = {}
@@ -152,8 +155,9 @@ class Builder:
 
     def finish(self, group_size: int = 1) -> ir.Function:
         given = self._group, self._thread, self._start
+        arrays = self.buffers, self._locals
         return ir.Function(
-            self.buffers, self._locals, group_size, *given, self._arguments, self._block
+            *arrays, group_size, *given, self._arguments, self._block, self.subgroups
         )
 
     # ---- Values
@@ -221,6 +225,10 @@ class Builder:
     def scalars(self, x: Operand) -> list[Operand]:
         return [self.shuffle([x], [lane]) for lane in range(x.width)]
 
+    def pack(self, x: Operand) -> Value:
+        """A vector of 16-bit lanes, as half as many words."""
+        return self._once(ir.Pack, UINT32, x.width // 2, (x,), x)
+
     def variable(self, value: Operand) -> Variable:
         variable = Variable(*self.value(value.dtype, value.width))
         self._block.append(ir.Assign(variable, value, declares=True))
@@ -228,6 +236,20 @@ class Builder:
 
     def assign(self, variable: Variable, value: Operand) -> None:
         self._block.append(ir.Assign(variable, value))
+
+    # ---- Subgroups
+
+    def exchange(self, x: Operand, distance: int) -> Value:
+        """`x` as thread `thread ^ distance` has it, for a distance under `subgroups.size`."""
+        self._block.append(ir.Exchange(result := self.value(x.dtype), x, distance))
+        return result
+
+    def matrix_multiply(
+        self, unit: MatrixUnit, dtype: DType, a: Operand, b: Operand, c: Operand
+    ) -> Value:
+        result = self.value(c.dtype, c.width)
+        self._block.append(ir.MatrixMultiply(result, unit, dtype, a, b, c))
+        return result
 
     # ---- Integers
 

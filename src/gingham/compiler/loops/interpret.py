@@ -11,6 +11,7 @@ All threads of all groups go in step, so a value is an array with a row for each
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
@@ -19,8 +20,9 @@ import numpy as np
 from gingham.compiler.kernel import meaning
 from gingham.compiler.loops import ir
 from gingham.compiler.loops.shadow import ShadowMemory
+from gingham.compiler.loops.subgroups import Layout, place
 from gingham.compiler.loops.verify import ScheduleError, verify
-from gingham.graph.dtypes import Array
+from gingham.graph.dtypes import FLOAT32, FLOAT64, UINT32, Array
 
 
 class Argument(NamedTuple):
@@ -36,13 +38,26 @@ class _Lanes(NamedTuple):
     is_tainted: Array
 
 
+@dataclass
+class Traffic:
+    """The bytes that all threads together have loaded from buffers, and stored to them."""
+
+    loaded: int = 0
+    stored: int = 0
+
+
 def interpret(
-    function: ir.Function, arguments: Sequence[Argument], groups: int, start: int = 0
+    function: ir.Function,
+    arguments: Sequence[Argument],
+    groups: int,
+    start: int = 0,
+    traffic: Traffic | None = None,
 ) -> None:
-    """One dispatch of so many work-groups."""
+    """One dispatch of so many work-groups. What it moves is added to any `traffic`."""
     verify(function)
     with np.errstate(all="ignore"):
         machine = _Machine(function, arguments, groups, start)
+        machine.traffic = traffic or machine.traffic
         machine.run(function.body, np.ones((groups * function.group_size, 1), bool))
 
 
@@ -50,11 +65,31 @@ def _clean(data: Array) -> _Lanes:
     return _Lanes(data, np.zeros((1, 1), bool))
 
 
+def _buffer_bytes(array: ir.Array, active: Array) -> int:
+    return 0 if array.length else int(active.sum()) * array.dtype.itemsize
+
+
+def _require_all(active: Array, size: int, name: str, x: ir.Instruction) -> None:
+    together = active.reshape(-1, size)
+    if np.any(together.any(1) != together.all(1)):
+        what = "barrier" if isinstance(x, ir.Barrier) else "instruction"
+        raise ScheduleError(f"only some of a {name}'s threads reach the {what}", x)
+
+
+def _everywhere(layout: Layout, threads: int) -> tuple[Array, Array]:
+    """The row and the column of each element of each thread's fragment."""
+    rows, columns = place(np.arange(threads)[:, None], layout.threads)
+    down, across = np.transpose(layout.places)
+    return rows + down, columns + across
+
+
 class _Machine:
     def __init__(
         self, function: ir.Function, arguments: Sequence[Argument], groups: int, start: int
     ) -> None:
         self._size = size = function.group_size
+        self._subgroup_size = function.subgroups.size if function.subgroups else 1
+        self.traffic = Traffic()
         self._threads = np.arange(groups * size)[:, None]
         self._groups = self._threads // size
         self._epochs = {is_local: np.zeros_like(self._threads) for is_local in (False, True)}
@@ -78,6 +113,10 @@ class _Machine:
             return _clean(np.frombuffer(x.bits, x.dtype)[None])
         return self._values[x.number]
 
+    def _whole(self, x: ir.Operand) -> _Lanes:
+        """The value with a row for each thread and a column for each lane."""
+        return _Lanes(*[np.broadcast_to(y, (len(self._threads), x.width)) for y in self._get(x)])
+
     def _use(self, operand: ir.Operand, active: Array, x: ir.Instruction) -> Array:
         data, is_tainted = self._get(operand)
         if np.any(is_tainted & active):
@@ -94,6 +133,18 @@ class _Machine:
                     parts = zip(*map(self._get, sources), strict=True)
                     joined = (np.hstack([np.broadcast_to(y, shape) for y in ys]) for ys in parts)
                     self._values[result.number] = _Lanes(*[y[:, lanes] for y in joined])
+                case ir.Pack(result, source):
+                    data, is_tainted = self._whole(source)
+                    words = np.ascontiguousarray(data).view(UINT32)
+                    self._values[result.number] = _Lanes(
+                        words, is_tainted[:, ::2] | is_tainted[:, 1::2]
+                    )
+                case ir.Exchange(result, value, distance):
+                    _require_all(active, self._subgroup_size, "subgroup", x)
+                    others = self._threads[:, 0] ^ distance
+                    self._values[result.number] = _Lanes(*[y[others] for y in self._whole(value)])
+                case ir.MatrixMultiply(result):
+                    self._values[result.number] = self._multiply(x, active)
                 case ir.Load(result):
                     self._values[result.number] = self._load(x, active)
                 case ir.Store():
@@ -120,6 +171,26 @@ class _Machine:
             is_tainted = reduce(np.logical_or, taints)
         return _Lanes(meaning.evaluate(x.op, data, x.result.dtype), is_tainted)
 
+    def _multiply(self, x: ir.MatrixMultiply, active: Array) -> _Lanes:
+        """Gathers each subgroup's fragments into matrices, and deals out their product."""
+        _require_all(active, self._size, "group", x)
+        unit = x.unit
+
+        def matrices(operand: ir.Operand, layout: Layout) -> Array:
+            self._use(operand, active, x)
+            words = np.where(active, self._whole(operand).data, np.uint32(0))
+            held = words.view(x.dtype).astype(FLOAT64).reshape(-1, unit.threads, 2 * operand.width)
+            whole, at = np.empty((len(held), *layout.shape)), _everywhere(layout, unit.threads)
+            whole[:, *at] = held
+            if not np.array_equal(whole[:, *at], held, equal_nan=True):
+                raise ScheduleError("threads that hold the same element disagree on it", x)
+            return whole
+
+        product = matrices(x.a, unit.a) @ matrices(x.b, unit.b).swapaxes(1, 2)
+        dealt = product[:, *_everywhere(unit.c, unit.threads)].reshape(-1, x.c.width)
+        sums, is_tainted = self._get(x.c)
+        return _Lanes((sums + dealt).astype(FLOAT32), is_tainted)
+
     def _loop(self, x: ir.Loop, active: Array) -> None:
         index, stop = self._use(x.start, active, x), self._use(x.stop, active, x)
         if x.is_entered and np.any(active & (index >= stop)):
@@ -130,9 +201,7 @@ class _Machine:
             index = index + x.step
 
     def _barrier(self, x: ir.Barrier, active: Array) -> None:
-        by_group = active.reshape(-1, self._size)
-        if np.any(by_group.any(1) != by_group.all(1)):
-            raise ScheduleError("only some of a group's threads reach the barrier", x)
+        _require_all(active, self._size, "group", x)
         self._epochs[True] += active
         self._epochs[False] += active * x.orders_buffers
 
@@ -163,6 +232,7 @@ class _Machine:
         memory, places, active = self._places(x, x.result.width, active)
         is_gap = np.isin(np.arange(x.result.width), x.gaps)
         wanted = active & ~is_gap
+        self.traffic.loaded += _buffer_bytes(x.address.array, active)
         if race := memory.read(places[wanted], *self._who(x.address.array, wanted)):
             raise ScheduleError(race, x)
         data, is_tainted = np.zeros(active.shape, x.result.dtype), active & is_gap
@@ -172,6 +242,7 @@ class _Machine:
 
     def _store(self, x: ir.Store, active: Array) -> None:
         memory, places, active = self._places(x, x.value.width, active)
+        self.traffic.stored += _buffer_bytes(x.address.array, active)
         if race := memory.write(places[active], *self._who(x.address.array, active)):
             raise ScheduleError(race, x)
         if x.address.array.length is None:

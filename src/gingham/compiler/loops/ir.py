@@ -21,6 +21,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gingham.compiler.loops.subgroups import MatrixUnit, Subgroups
 from gingham.graph.dtypes import DType, Number
 
 
@@ -99,6 +100,35 @@ class Shuffle(NamedTuple):
     lanes: tuple[int, ...]
 
 
+class Pack(NamedTuple):
+    """Neighbouring 16-bit lanes as uint32 words, with the earlier of each two in the low half."""
+
+    result: Value
+    source: Operand
+
+
+class Exchange(NamedTuple):
+    """The 32-bit scalar of thread `thread ^ distance`. All of a subgroup must take part."""
+
+    result: Value
+    value: Operand
+    distance: int
+
+
+class MatrixMultiply(NamedTuple):
+    """A subgroup's `c + a @ b.T`, each thread giving and getting its fragments.
+
+    Those of `a` and `b` are of `dtype`, packed in words. All of the work-group must take part.
+    """
+
+    result: Value
+    unit: MatrixUnit
+    dtype: DType
+    a: Operand
+    b: Operand
+    c: Operand
+
+
 class Load(NamedTuple):
     """A lane whose mask is false gives zero, and touches no memory. One mask may serve all."""
 
@@ -154,7 +184,8 @@ class If:
     otherwise: list[Instruction]
 
 
-Instruction: TypeAlias = Apply | Shuffle | Load | Store | Prefetch | Assign | Barrier | Loop | If
+Definition: TypeAlias = Apply | Shuffle | Pack | Exchange | MatrixMultiply | Load  # of a `result`
+Instruction: TypeAlias = Definition | Store | Prefetch | Assign | Barrier | Loop | If
 
 
 def walk(block: Iterable[Instruction]) -> Iterator[Instruction]:
@@ -179,6 +210,7 @@ class Function:
     start: Value  # a number that tells apart the dispatches of one launch
     arguments: dict[Value, int]  # sizes that are given at run time, so that shapes can share code
     body: Sequence[Instruction]
+    subgroups: Subgroups | None = None  # in which values can be exchanged
 
     @property
     def written(self) -> set[Array]:
@@ -216,6 +248,12 @@ def describe(instruction: Instruction) -> str:
         case Shuffle(result, sources, lanes):
             picked = f"lanes {list(lanes)} of" if any(lanes) or sources[0].width > 1 else "spread"
             return f"{typed(result)} = {picked} {' '.join(map(str, sources))}"
+        case Pack(result, source):
+            return f"{typed(result)} = pack {source}"
+        case Exchange(result, value, distance):
+            return f"{typed(result)} = {value} of thread ^ {distance}"
+        case MatrixMultiply(result, unit, dtype, a, b, c):
+            return f"{typed(result)} = {c} + {a} @ {b} in {dtype}, by {unit!r}"
         case Load(result, address, mask):
             return f"{typed(result)} = {address}{masked(mask)}"
         case Store(address, value, mask):

@@ -42,8 +42,8 @@ def _verify(
         if problem := next(_problems(function, x), None):
             raise ScheduleError(problem, x)
         match x:
-            case ir.Apply(result) | ir.Shuffle(result) | ir.Load(result):
-                define(result, visible)
+            case _ if isinstance(x, ir.Definition):
+                define(x.result, visible)
             case ir.Assign(variable, declares=True):
                 define(variable, visible)
             case ir.Loop():
@@ -59,6 +59,10 @@ def _operands(x: ir.Instruction) -> Iterable[Operand | None]:
             return x.operands
         case ir.Shuffle():
             return x.sources
+        case ir.Pack(_, value) | ir.Exchange(_, value):
+            return (value,)
+        case ir.MatrixMultiply():
+            return x.a, x.b, x.c
         case ir.Load(_, address, mask):
             return address.position, address.spread, mask
         case ir.Store(address, value, mask):
@@ -93,6 +97,11 @@ def _problems(function: ir.Function, x: ir.Instruction) -> Iterator[str]:
                 yield "a shuffle takes at most two vectors"
             if not all(0 <= lane < first.width * len(sources) for lane in lanes):
                 yield "a lane is out of range"
+        case ir.Pack(result, source):
+            if source.dtype.itemsize != 2 or _type(result) != (dtypes.UINT32, source.width / 2):
+                yield "only pairs of 16-bit lanes can be packed, and only into uint32"
+        case ir.Exchange() | ir.MatrixMultiply():
+            yield from _subgroup_problems(function, x)
         case ir.Load(value, address, mask) | ir.Store(address, value, mask):
             if address.array not in (*function.buffers, *function.locals):
                 yield f"there is no array {address.array.name}"
@@ -111,6 +120,23 @@ def _problems(function: ir.Function, x: ir.Instruction) -> Iterator[str]:
             yield "a loop counts upwards in indices"
         case ir.If() if _type(x.condition) != (BOOL, 1):
             yield "the condition is not one boolean"
+
+
+def _subgroup_problems(function: ir.Function, x: ir.Exchange | ir.MatrixMultiply) -> Iterator[str]:
+    if isinstance(x, ir.Exchange):
+        size = function.subgroups.size if function.subgroups else 1
+        if not 0 < x.distance < size:
+            yield "the other thread is not in the subgroup"
+        if x.value.dtype.itemsize != 4 or x.value.width > 1:
+            yield "only a 32-bit scalar can be exchanged"
+    else:
+        unit, size = x.unit, x.unit.threads
+        words = [(dtypes.UINT32, len(layout.places) // 2) for layout in (unit.a, unit.b)]
+        sums = [(dtypes.FLOAT32, len(unit.c.places))] * 2
+        if x.dtype not in unit.dtypes or [*map(_type, (x.a, x.b, x.c, x.result))] != words + sums:
+            yield "the fragments are not the unit's"
+    if function.group_size % size:
+        yield "the work-group is not a whole number of subgroups"
 
 
 def _operation_problems(x: ir.Apply) -> Iterator[str]:

@@ -8,15 +8,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from gingham.compiler.loops import ir
+from gingham.compiler.render import opencl_subgroups
 from gingham.compiler.render.statements import Printer
 from gingham.graph import dtypes
-from gingham.graph.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Number
+from gingham.graph.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Number
 
 NAME = "KERNEL"  # stands for the function's name, which is given when it is built
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
-# A half is held as its bits, since most devices have no variables of that type.
-_TYPES = {BOOL: "bool", FLOAT16: "ushort", FLOAT32: "float", FLOAT64: "double"}
+# A 16-bit float is held as its bits, since most devices have no variables of that type.
+_TYPES = {BOOL: "bool", FLOAT16: "ushort", BFLOAT16: "ushort", FLOAT32: "float", FLOAT64: "double"}
 _TYPES |= {x: "u" * (x.kind == "u") + _INTEGERS[x.itemsize] for x in dtypes.INTEGERS}
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
 _INFIX = _WRAPPING | {"div": "/", "quot": "/", "rem": "%", "shr": ">>"}
@@ -27,11 +28,14 @@ _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "and": "&", "or": "|",
 NO_CONTRACTION = "#pragma OPENCL FP_CONTRACT OFF"
 _DOUBLES = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable"
 _HALF_ARITHMETIC = "#pragma OPENCL EXTENSION cl_khr_fp16 : enable"
-_HALF_CASTS = """#ifndef HALF_CASTS
-#define HALF_CASTS
-float from_half(ushort bits) { return vload_half(0, (const half *)&bits); }
-ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }
-#endif"""
+_HALF_CASTS = """float from_half(ushort bits) { return vload_half(0, (const half *)&bits); }
+ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }"""
+_BFLOAT16_CASTS = """float from_bfloat16(ushort bits) { return as_float((uint)bits << 16); }
+ushort to_bfloat16(float x) {
+  uint bits = as_uint(x), nearest = bits + 0x7fff + (bits >> 16 & 1);
+  return ((bits & 0x7fffffff) > 0x7f800000 ? bits | 0x7fff0000 : nearest) >> 16;
+}"""
+_CASTS = {FLOAT16: ("half", _HALF_CASTS), BFLOAT16: ("bfloat16", _BFLOAT16_CASTS)}
 
 
 def render(function: ir.Function) -> str:
@@ -41,14 +45,17 @@ def render(function: ir.Function) -> str:
 class OpenCLC(Printer):
     def __init__(self, function: ir.Function) -> None:
         super().__init__(function)
-        self._preamble: set[str] = set()
+        self._pragmas: set[str] = set()
+        self._functions: dict[str, str] = {}  # that the kernel calls, by name
+        self._attributes = {f"reqd_work_group_size({function.group_size}, 1, 1)"}
+        self._locals = [*function.locals]
         self._shares_buffers = False  # a thread may see another's writes
 
     def literal(self, value: Number, dtype: DType) -> str:
         if dtype == BOOL:
             return "true" if value else "false"
-        if dtype == FLOAT16:
-            return str(np.float16(value).view(np.uint16))
+        if dtype in _CASTS:
+            return str(np.asarray(value, dtype).view(np.uint16))
         if dtypes.is_integer(dtype):
             suffix = "u" * (dtype.kind == "u") + "L" * (dtype.itemsize == 8)
             is_least = value < 0 and value == dtypes.extremes(dtype)[0]  # its negation does not fit
@@ -60,8 +67,8 @@ class OpenCLC(Printer):
         return repr(float(value)) + "f" * (dtype == FLOAT32)
 
     def operation(self, op: str, operands: Sequence[str], source: DType, result: DType) -> str:
-        if FLOAT16 in (source, result) and op != "bitcast":
-            return self._half_operation(op, operands, result)
+        if (source in _CASTS or result in _CASTS) and op != "bitcast":
+            return self._narrow_operation(op, operands, source, result)
         x, y, name = operands[0], operands[-1], _TYPES[result]
         is_float = dtypes.is_float(source)
         # Signed overflow is undefined, and C promotes the narrow unsigned types to signed.
@@ -95,17 +102,51 @@ class OpenCLC(Printer):
                 return f"{x} {_INFIX[op]} {y}"
         return f"{op}({', '.join(operands)})"  # the rest are built in, by the same names
 
-    def _half_operation(self, op: str, operands: Sequence[str], result: DType) -> str:
-        self._preamble.add(_HALF_CASTS if op == "cast" else _HALF_ARITHMETIC)
+    def _narrow_operation(
+        self, op: str, operands: Sequence[str], source: DType, result: DType
+    ) -> str:
         if op == "cast":
-            return f"{'to' if result == FLOAT16 else 'from'}_half({operands[0]})"
+            name = self._with_casts(result if result in _CASTS else source)
+            return f"{'to' if result in _CASTS else 'from'}_{name}({operands[0]})"
+        self._pragmas.add(_HALF_ARITHMETIC)
         return f"as_ushort((half)(as_half({operands[0]}) {_INFIX[op]} as_half({operands[1]})))"
+
+    def _with_casts(self, dtype: DType) -> str:
+        name, text = _CASTS[dtype]
+        self._functions[f"{name}_casts"] = text
+        return name
+
+    def exchange(self, x: ir.Exchange, value: str) -> str:
+        subgroups = self.function.subgroups
+        assert subgroups
+        word, functions = opencl_subgroups.exchange(subgroups, f"as_uint({value})", x.distance)
+        self._functions |= functions
+        if subgroups.spelling == "intel":
+            self._attributes.add(f"intel_reqd_sub_group_size({subgroups.size})")
+        return f"as_{_TYPES[x.result.dtype]}({word})"
+
+    def fragment(self, x: ir.Pack | ir.MatrixMultiply) -> str:
+        if isinstance(x, ir.Pack):
+            return f"as_{_type(x.result.dtype, x.result.width)}({self.name(x.source)})"
+        unit, operands = x.unit, [self.name(y) for y in (x.a, x.b, x.c)]
+        if unit.is_emulated:
+            self._with_casts(x.dtype)
+            length = unit.scratch_floats(self.function.group_size)
+            self._locals = [*self.function.locals, ir.Array("scratch", FLOAT32, length)]
+            operands.append("scratch")
+        elif unit.spelling == "intel":
+            self._attributes.add(f"intel_reqd_sub_group_size({unit.threads})")
+        elif unit.spelling == "amdgcn":
+            self._pragmas.add(_HALF_ARITHMETIC)
+        name, text = opencl_subgroups.multiplier(unit, x.dtype)
+        self._functions[name] = text
+        return f"{name}({', '.join(operands)})"
 
     def quotient(self, a: str, b: str) -> str:
         return f"(uint){a} / (uint){b}"
 
-    def vector(self, lanes: Sequence[str]) -> str:
-        return f"(float{len(lanes)})({', '.join(lanes)})"
+    def vector(self, lanes: Sequence[str], dtype: DType) -> str:
+        return f"({_type(dtype, len(lanes))})({', '.join(lanes)})"
 
     def load(self, address: ir.Address, position: str, width: int) -> str:
         element = f"{address.array.name}[{position}]"
@@ -125,8 +166,8 @@ class OpenCLC(Printer):
 
     def declaration(self, name: str, x: ir.Operand, value: str, *, is_variable: bool) -> str:
         if x.dtype == FLOAT64:
-            self._preamble.add(_DOUBLES)
-        return f"{_TYPES[x.dtype]}{x.width if x.width > 1 else ''} {name} = {value}"
+            self._pragmas.add(_DOUBLES)
+        return f"{_type(x.dtype, x.width)} {name} = {value}"
 
     def loop_pragma(self, hint: ir.Hint) -> str:
         return {"unrolled": "#pragma unroll", "rolled": "#pragma unroll 1"}.get(hint, "")
@@ -145,18 +186,26 @@ class OpenCLC(Printer):
         parameters = ",\n    ".join([*buffers, ", ".join(f"int {x}" for x in numbers)])
         lines = [
             NO_CONTRACTION,
-            *sorted(self._preamble),
-            f"__kernel __attribute__((reqd_work_group_size({function.group_size}, 1, 1)))",
+            *sorted(self._pragmas),
+            *[  # many kernels are built as one program
+                f"#ifndef {name.upper()}\n#define {name.upper()}\n{text}\n#endif"
+                for name, text in self._functions.items()
+            ],
+            " ".join(["__kernel", *[f"__attribute__(({x}))" for x in sorted(self._attributes)]]),
             f"void {NAME}(\n    {parameters}) {{",
             *[
                 f"  __local {_TYPES[dtype]} {name}[{length}] __attribute__((aligned(16)));"
-                for name, dtype, length in function.locals
+                for name, dtype, length in self._locals
             ],
             "  int group = get_group_id(0), item = get_local_id(0);",
             *body,
             "}\n",
         ]
         return "\n".join(lines)
+
+
+def _type(dtype: DType, width: int) -> str:
+    return f"{_TYPES[dtype]}{width if width > 1 else ''}"
 
 
 def _place(address: ir.Address, element: str, width: int, const: str) -> str | None:
@@ -167,4 +216,5 @@ def _place(address: ir.Address, element: str, width: int, const: str) -> str | N
     if width == 1:
         return element
     space = "__local" if address.array.length else "__global"
-    return f"*({space} {const}float{width} *)&{element}" if address.is_aligned else None
+    vector = _type(address.array.dtype, width)
+    return f"*({space} {const}{vector} *)&{element}" if address.is_aligned else None

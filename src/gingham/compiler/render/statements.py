@@ -1,7 +1,8 @@
 """The statements that OpenCL C and WGSL share. Each language fills in its own spelling.
 
 A shader's arguments are its buffers `b0`, ..., their offsets `o0`, ..., its sizes `n0`, ..., and
-`start`. Only float32 comes in vectors, of up to four lanes, and a mask serves all of them.
+`start`. Numbers of up to 32 bits come in vectors of four lanes, and a mask serves all of them. Only
+float32 is computed with in vectors. OpenCL has other widths too, for a matrix unit's fragments.
 """
 
 from __future__ import annotations
@@ -41,7 +42,14 @@ class Printer(ABC):
         """The quotient of two int32 that are not negative."""
 
     @abstractmethod
-    def vector(self, lanes: Sequence[str]) -> str: ...
+    def vector(self, lanes: Sequence[str], dtype: DType) -> str: ...
+
+    @abstractmethod
+    def exchange(self, x: ir.Exchange, value: str) -> str: ...
+
+    def fragment(self, x: ir.Pack | ir.MatrixMultiply) -> str:
+        """An instruction that serves a matrix unit, if the language can reach one."""
+        raise NotImplementedError(ir.describe(x))
 
     @abstractmethod
     def load(self, address: ir.Address, position: str, width: int) -> str: ...
@@ -74,7 +82,7 @@ class Printer(ABC):
     def _spelt(self, x: ir.Constant) -> str:
         (value,) = x.lanes
         one = self.literal(value, x.dtype)
-        return self.vector([one] * x.width) if x.width > 1 else one
+        return self.vector([one] * x.width, x.dtype) if x.width > 1 else one
 
     def name(self, x: ir.Operand) -> str:
         """Constants get names too: WGSL refuses overflow in an expression of literals."""
@@ -108,8 +116,8 @@ class Printer(ABC):
     def _block(self, block: Sequence[ir.Instruction]) -> None:
         for x in block:
             match x:
-                case ir.Apply(result) | ir.Shuffle(result) | ir.Load(result):
-                    self._let(result, self._expression(x))
+                case _ if isinstance(x, ir.Definition):
+                    self._let(x.result, self._expression(x))
                 case ir.Store(address, value, mask):
                     text = self.store(
                         address, self._position(address), self.name(value), value.width
@@ -135,7 +143,7 @@ class Printer(ABC):
         counter = self.declaration(name, x.index, self._index(x.start), is_variable=True)
         self._nested(f"for ({counter}; {name} < {self._index(x.stop)}; {name} += {x.step})", x.body)
 
-    def _expression(self, x: ir.Apply | ir.Shuffle | ir.Load) -> str:
+    def _expression(self, x: ir.Definition) -> str:
         match x:
             case ir.Apply(_, "quot", (a, b), is_index=True):
                 return self.quotient(self._index(a), self._index(b))
@@ -144,11 +152,16 @@ class Printer(ABC):
             case ir.Apply(result, op, operands):
                 names = [*map(self.name, operands)]
                 return self.operation(op, names, operands[-1].dtype, result.dtype)
-            case ir.Shuffle(_, sources, lanes):
-                each = [f".{part}" for part in "xyzw"[: sources[0].width]]
-                every = [self.name(y) + (part * (y.width > 1)) for y in sources for part in each]
+            case ir.Shuffle(result, sources, lanes):
+                width = sources[0].width
+                each = "xyzw"[:width] if width <= 4 else [f"s{n:x}" for n in range(width)]
+                every = [self.name(y) + f".{part}" * (width > 1) for y in sources for part in each]
                 picked = [every[lane] for lane in lanes]
-                return self.vector(picked) if len(picked) > 1 else picked[0]
+                return self.vector(picked, result.dtype) if len(picked) > 1 else picked[0]
+            case ir.Exchange():
+                return self.exchange(x, self.name(x.value))
+            case ir.Pack() | ir.MatrixMultiply():
+                return self.fragment(x)
         assert isinstance(x, ir.Load)
         position, (_, dtype, width) = self._position(x.address), x.result
         if x.mask is None:

@@ -1,17 +1,18 @@
 """How an array lies in memory, and the WGSL functions that load from it and store to it.
 
-WGSL cannot view one array as two types. So floats are declared as vectors only where every vector
-is aligned and none is stored in part. Narrow integers are packed in words, which neighbouring
-items share, and so are stored by atomic operations that leave the other bytes alone.
+WGSL cannot view one array as two types. So it is declared as vectors only where every vector is
+aligned and none is stored in part. Narrow integers are packed in words. Where neighbouring threads
+may share one, they store by atomic operations that leave the other bytes alone.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.ir import VECTOR
 from gingham.compiler.loops.ir import Array
-from gingham.compiler.render.wgsl.scalars import type_of, wrapped
+from gingham.compiler.render.wgsl.scalars import type_of, vector_of, wrapped
 from gingham.graph.dtypes import DType
 
 
@@ -27,19 +28,20 @@ class Uses:
 def declared(array: Array, space: str, uses: Uses) -> list[str]:
     """The array's declaration, and its accessors. One in local memory is never packed."""
     name, dtype, length = array.name, array.dtype, array.length or 0
-    scalar, parts = type_of(dtype), "xyzw"
-    if uses.is_aligned and VECTOR in uses.loads | uses.stores and 1 not in uses.stores:
-        element, length = "vec4f", length // VECTOR
+    types = {1: type_of(dtype), VECTOR: vector_of(dtype)}
+    is_by_vectors = uses.is_aligned and VECTOR in uses.loads | uses.stores and 1 not in uses.stores
+    if dtype.itemsize < 4 and not length:
+        element, loads, stores = _packed(name, dtype, uses, is_by_vectors=is_by_vectors)
+    elif is_by_vectors:
+        element, length = types[VECTOR], ceil_div(length, VECTOR)
         loads = {1: f"{name}[i >> 2][i & 3]", VECTOR: f"{name}[i >> 2]"}
         stores = {VECTOR: f"{name}[i >> 2] = x;"}
-    elif dtype.itemsize < 4 and not length:
-        element, loads, stores = _packed(name, dtype, is_written=bool(uses.stores))
     else:
-        element, run = scalar, [f"{name}[i + {n}]" for n in range(VECTOR)]
-        loads = {1: f"{name}[i]", VECTOR: f"vec4f({', '.join(run)})"}
-        each = [f"{place} = x.{part};" for place, part in zip(run, parts, strict=True)]
-        stores = {1: f"{name}[i] = x;", VECTOR: " ".join(each)}
-    types = {1: scalar, VECTOR: "vec4f"}
+        element, loads, stores = types[1], {1: f"{name}[i]"}, {1: f"{name}[i] = x;"}
+    if VECTOR not in loads:
+        loads[VECTOR] = _vector(dtype, [f"load1_{name}(i + {n})" for n in range(VECTOR)])
+        stores[VECTOR] = " ".join(f"store1_{name}(i + {n}, x[{n}]);" for n in range(VECTOR))
+        uses = Uses(*[widths and widths | {1} for widths in (uses.loads, uses.stores)])
     return [
         f"var<{space}> {name}: array<{element}{f', {length}' if length else ''}>;",
         *[
@@ -53,17 +55,31 @@ def declared(array: Array, space: str, uses: Uses) -> list[str]:
     ]
 
 
+def _vector(dtype: DType, lanes: list[str]) -> str:
+    return f"{vector_of(dtype)}({', '.join(lanes)})"
+
+
 def _packed(
-    name: str, dtype: DType, *, is_written: bool
+    name: str, dtype: DType, uses: Uses, *, is_by_vectors: bool
 ) -> tuple[str, dict[int, str], dict[int, str]]:
     count, bits = 4 // dtype.itemsize, 8 * dtype.itemsize
+    is_shared, ones = bool(uses.stores) and not is_by_vectors, f"{2**bits - 1:#x}u"
     word, shift = f"{name}[u32(i) / {count}]", f"(u32(i) % {count} * {bits})"
-    contents = f"atomicLoad(&{word})" if is_written else word
-    load = wrapped(f"{type_of(dtype)}({contents} >> {shift})", dtype)
+
+    def element(word: str, shift: object) -> str:
+        return wrapped(f"{type_of(dtype)}({word} >> {shift})", dtype)
+
+    loads = {1: element(f"atomicLoad(&{word})" if is_shared else word, shift)}
+    if is_by_vectors:
+        words = [f"{name}[u32(i) / {count} + {n}]" for n in range(VECTOR // count)]
+        lanes = [element(x, n * bits) for x in words for n in range(count)]
+        parts = [f"((u32(x[{n}]) & {ones}) << {n % count * bits})" for n in range(VECTOR)]
+        each = [f"{x} = {' | '.join(parts[n * count :][:count])};" for n, x in enumerate(words)]
+        return "u32", loads | {VECTOR: _vector(dtype, lanes)}, {VECTOR: " ".join(each)}
     store = f"""
-  let mask = {2**bits - 1:#x}u << {shift};
+  let mask = {ones} << {shift};
   let bits = (u32(x) << {shift}) & mask;
   atomicAnd(&{word}, bits | ~mask);
   atomicOr(&{word}, bits);
 """
-    return "atomic<u32>" if is_written else "u32", {1: load}, {1: store}
+    return "atomic<u32>" if is_shared else "u32", loads, {1: store}

@@ -37,8 +37,11 @@ class WGSL(Printer):
     def quotient(self, a: str, b: str) -> str:
         return f"i32(u32({a}) / u32({b}))"
 
-    def vector(self, lanes: Sequence[str]) -> str:
-        return f"vec4f({', '.join(lanes)})"
+    def vector(self, lanes: Sequence[str], dtype: DType) -> str:
+        return f"{scalars.vector_of(dtype)}({', '.join(lanes)})"
+
+    def exchange(self, x: ir.Exchange, value: str) -> str:
+        return f"subgroupShuffleXor({value}, {x.distance}u)"
 
     def load(self, address: ir.Address, position: str, width: int) -> str:
         self._uses[address.array].loads.add(width)
@@ -59,7 +62,7 @@ class WGSL(Printer):
         return "storageBarrier(); " * x.orders_buffers + "workgroupBarrier();"
 
     def declaration(self, name: str, x: ir.Operand, value: str, *, is_variable: bool) -> str:
-        kind = "vec4f" if x.width > 1 else scalars.type_of(x.dtype)
+        kind = scalars.vector_of(x.dtype) if x.width > 1 else scalars.type_of(x.dtype)
         return f"{'var' if is_variable else 'let'} {name}: {kind} = {value}"
 
     def loop_pragma(self, hint: ir.Hint) -> str:

@@ -25,6 +25,11 @@ def type_of(dtype: DType) -> str:
     return "vec2u" if dtype.itemsize == 8 else f"{dtype.kind}32"
 
 
+def vector_of(dtype: DType) -> str:
+    """The type of four lanes, each of at most a word."""
+    return f"vec4{dtype.kind}"
+
+
 def literal(value: Number, dtype: DType) -> str:
     if dtype == BOOL:
         return "true" if value else "false"
