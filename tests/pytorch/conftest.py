@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks" / "pytorch"))  # for its models
+sys.path.append(str(Path(__file__).parent))
 
 try:
     importlib.metadata.version("torch")

@@ -7,13 +7,16 @@ costs more than the kernel that fills it. Other devices pool their memory themse
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
-from gingham.backends.device import HostStorage
+from gingham.backends.device import Device, Executable, HostStorage, Storage
 from gingham.graph.dtypes import UINT8, Array
-from gingham.graph.node import Type
+from gingham.graph.node import Graph, Input, Type
+from gingham.runtime import execute
+from gingham.runtime.templates import Compile
 from gingham.support.locks import Lock
 
 SMALLEST_POOLED = 1 << 16  # bytes; the system's allocator keeps smaller blocks at hand
@@ -44,3 +47,43 @@ class BufferPool:
         storage = HostStorage(lease.view(contents.dtype))
         storage.address = block.address
         return storage
+
+
+class PooledProgram:
+    """A graph that is compiled on first use.
+
+    On the host, each large result is written to a pooled buffer, which is an extra argument.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        device: Device,
+        compile: Compile,
+        donations: Mapping[int, int] | None = None,
+    ) -> None:
+        donated = dict(donations or {})
+        spares = {
+            n: Input(y.type)()
+            for n, y in enumerate(graph.outputs)
+            if device.shares_host_memory and y.type.nbytes >= SMALLEST_POOLED and n not in donated
+        }
+        donated |= {n: place for place, n in enumerate(spares, len(graph.inputs))}
+        whole = Graph((*graph.inputs, *spares.values()), graph.outputs)
+        self._compile: Callable[[], Executable] | None = partial(compile, whole, device, donated)
+        self._executable: Executable = lambda arguments: []
+        self._device, self._host_ops = device, set(execute.host_ops(graph))
+        self.pool = BufferPool([x.type for x in spares.values()])
+        if not graph.outputs:
+            self._compile = None
+
+    def prepare(self) -> None:
+        """Compile the graph if that is still to do, and let go of it."""
+        if compile := self._compile:
+            self._executable, self._compile = compile(), None
+
+    def __call__(self, arguments: Sequence[Storage]) -> Sequence[Storage]:
+        for name in self._host_ops:
+            execute.permit_host_op(name, self._device)
+        self.prepare()
+        return self._executable([*arguments, *self.pool.take()])

@@ -34,8 +34,16 @@ def backend(
             f"The gingham backend has no options, and was given {', '.join(options)}. "
             "Choose a device with GINGHAM_DEVICE or `with gingham.device(...)`."
         )
+    if is_for_device(module):
+        return module.forward  # type: ignore[no-any-return]
     with versions.naming_untested_release():
         return aot_autograd(**Compilers().hooks())(module, example_inputs)
+
+
+def is_for_device(module: fx.GraphModule) -> bool:
+    """Whether a graph from Dynamo works on the device "gingham", which fuses its ops by itself."""
+    examples = pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return any(isinstance(x, torch.Tensor) and x.device.type == "gingham" for x in examples)
 
 
 class Compilers:

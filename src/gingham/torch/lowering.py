@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from gingham import ops
-from gingham.graph.dtypes import Array, DType, Shape
+from gingham.graph.dtypes import UINT32, Array, DType, Shape
 from gingham.graph.node import Constant, Type, origin
 from gingham.torch.aten import table
 from gingham.torch.interop import DTYPES, Layout, as_array, as_torch
@@ -22,6 +22,8 @@ from gingham.torch.sizes import Sizes, traced
 from gingham.torch.values import Value
 from gingham.tracing import dispatch
 from gingham.tracing.tensor import Tensor
+
+SEED = Type((2,), UINT32)
 
 
 def name_of(node: fx.Node) -> str:
@@ -76,18 +78,12 @@ class Lowering:
         return self._as_traced(result, traced(node))
 
     def _as_traced(self, result: Any, example: Any) -> Any:
-        """`result` with the shape and dtype that PyTorch traced, or zeros for None.
-
-        So a row of the table need not mind its dtype, axes of size one or meaningless results.
-        """
+        """A row's results with the shapes and dtypes that PyTorch traced."""
         if isinstance(example, list | tuple):
             return [self._as_traced(*pair) for pair in zip(result, example, strict=True)]
         if not isinstance(example, torch.Tensor):
             return result
-        shape, dtype = self.sizes.shape(example.shape), DTYPES[example.dtype]
-        if result is None:
-            return Value(ops.zeros(shape, dtype))
-        return (result if isinstance(result, Value) else Value(result)).view(shape).astype(dtype)
+        return table.conformed(result, self.sizes.shape(example.shape), DTYPES[example.dtype])
 
     def _on_host(self, node: fx.Node, arguments: Any) -> Any:
         """Lower `node` to a host op, which calls PyTorch's own kernel."""

@@ -53,7 +53,7 @@ def keep_on_device(results: Sequence[Storage]) -> None:
 
     A device otherwise fetches small results along with any other result of the same run.
     """
-    if results and isinstance(first := results[0], DeviceStorage):
-        kept = set(results)
-        # All the results of a run share this list.
-        first.siblings[:] = [x for x in first.siblings if x() not in kept]  # type: ignore[index]
+    kept = {x for x in results if isinstance(x, DeviceStorage)}
+    # The new results of a run share one list. A donated one has that of the run that made it.
+    for siblings in {id(x.siblings): x.siblings for x in kept if x.siblings}.values():
+        siblings[:] = [x for x in siblings if x() not in kept]  # type: ignore[index]

@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from gingham import ops
-from gingham.backends.device import Device, Executable, Storage
+from gingham.backends.device import Device, Storage
 from gingham.graph import dtypes
 from gingham.graph.movement import Identity
-from gingham.graph.node import Graph, Input, Node, Type, ancestors
+from gingham.graph.node import Graph, Node, Type, ancestors
 from gingham.runtime import choice, execute
 from gingham.runtime.templates import Compile, Templates
 from gingham.torch import residency, saving
 from gingham.torch.adapters import OutputAdapter, adapt_inputs
-from gingham.torch.buffer_pool import SMALLEST_POOLED, BufferPool
+from gingham.torch.buffer_pool import PooledProgram
 from gingham.torch.interop import as_array
-from gingham.torch.lowering import Lowering, base_of
+from gingham.torch.lowering import SEED, Lowering, base_of
 from gingham.torch.sizes import Bindings, Sizes, binder, traced
 from gingham.torch.values import Value
 from gingham.tracing import dispatch
 from gingham.tracing.compiled import CACHED_SIGNATURES
 from gingham.tracing.trace import Trace, suspended
-
-SEED = Type((2,), dtypes.UINT32)
 
 
 class Subgraph(NamedTuple):
@@ -82,30 +80,6 @@ class CompiledSubgraph:
         return self.specialised(arguments).forward(arguments)[0]
 
 
-class _CompiledPass:
-    """A forward or a backward graph, compiled on first use.
-
-    On the host, each large result is written to a pooled buffer, which is an extra argument.
-    """
-
-    def __init__(self, graph: Graph, device: Device, compile: Compile) -> None:
-        large = [n for n, y in enumerate(graph.outputs) if y.type.nbytes >= SMALLEST_POOLED]
-        spares = {n: Input(graph.outputs[n].type)() for n in large if device.shares_host_memory}
-        self._graph, self._device = Graph((*graph.inputs, *spares.values()), graph.outputs), device
-        self._donations = {n: place for place, n in enumerate(spares, len(graph.inputs))}
-        self._host_ops, self._compile = set(execute.host_ops(graph)), compile
-        self.pool = BufferPool([x.type for x in spares.values()])
-
-    @cached_property
-    def _executable(self) -> Executable:
-        return self._compile(self._graph, self._device, self._donations)
-
-    def __call__(self, arguments: Sequence[Storage]) -> Sequence[Storage]:
-        for name in self._host_ops:
-            execute.permit_host_op(name, self._device)
-        return self._executable([*arguments, *self.pool.take()]) if self._graph.outputs else []
-
-
 class Specialisation:
     """A subgraph, and its backward pass if any, lowered for one device and one set of sizes.
 
@@ -123,7 +97,7 @@ class Specialisation:
         *numbers: Any,
     ) -> None:
         self.device, self._compile = device, compile
-        self._backward = _CompiledPass(Graph((), ()), device, compile)
+        self._backward = PooledProgram(Graph((), ()), device, compile)
         with suspended(), Trace(reused=True) as trace:
             seed = trace.parameter(SEED)
             lowering = Lowering(Sizes(bindings), seed)
@@ -151,7 +125,7 @@ class Specialisation:
         self._inputs = [adapters[x] for x in order if x in adapters]
         self._is_random = graph.inputs[-1] in used
         self._kept = [order[x] for x in kept]
-        self._forward = _CompiledPass(Graph(tuple(order), graph.outputs), device, compile)
+        self._forward = PooledProgram(Graph(tuple(order), graph.outputs), device, compile)
 
     def _add_backward(
         self, graph: Graph, pass_: Backward, unchanging: set[Node], lowering: Lowering, trace: Trace
@@ -174,7 +148,7 @@ class Specialisation:
         split = saving.split(
             graph, list(self._tangents), self._gradients.results, unchanging, is_compiled
         )
-        self._backward = _CompiledPass(split.backward, self.device, self._compile)
+        self._backward = PooledProgram(split.backward, self.device, self._compile)
         return split.forward, split.kept
 
     def forward(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Storage]]:

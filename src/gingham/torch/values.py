@@ -69,7 +69,8 @@ class Value:
         return Value(physical, self.order)
 
     def astype(self, dtype: DType | None) -> Value:
-        return self if dtype is None else self.with_physical(self.physical.astype(dtype))
+        is_same = dtype is None or dtype == self.dtype
+        return self if is_same else self.with_physical(self.physical.astype(dtype))
 
     def widened(self) -> Value:
         return self.astype(dtypes.widened(self.dtype))

@@ -11,6 +11,7 @@ from gingham.torch.aten import (  # noqa: F401
     pooling,
     products,
     random,
+    recurrent,
     reductions,
     views,
 )

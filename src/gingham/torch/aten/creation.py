@@ -30,6 +30,8 @@ def full(shape: list[int], fill: Any, *_: Any) -> Tensor:
 
 @lowers("full_like fill.Scalar")
 def full_like(x: Value, fill: Any, *_: Any) -> Value:
+    if isinstance(fill, Value):
+        return x.with_physical(ops.broadcast_to(fill.physical, x.physical.shape))
     return x.with_physical(ops.full_like(x.physical, fill, current().dtype))
 
 

@@ -48,7 +48,15 @@ def _comparison(formula: Formula) -> Callable[..., Value]:
 
 
 def _scaled(x: Any, alpha: Any) -> Any:
-    return x if alpha == 1 else x * alpha
+    return x if not isinstance(alpha, Tensor) and alpha == 1 else x * alpha
+
+
+def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """The point between two, measured from the nearer so that both ends are exact."""
+    from_start, from_end = start + weight * (end - start), end - (end - start) * (1 - weight)
+    if isinstance(weight, Tensor):
+        return ops.where(abs(weight) < 0.5, from_start, from_end)
+    return from_start if abs(weight) < 0.5 else from_end
 
 
 def _divisor(b: Any) -> Any:
@@ -104,6 +112,8 @@ _ARITHMETIC: dict[str, Formula] = {
     **{f"a{name}": getattr(ops, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
     "abs": ops.absolute,
     "add.Tensor add.Scalar": lambda a, b, alpha: ops.add(a, _scaled(b, alpha)),
+    "addcdiv": lambda a, b, c, value: a + _scaled(b, value) / c,
+    "addcmul": lambda a, b, c, value: a + _scaled(b, value) * c,
     "bitwise_and.Tensor bitwise_and.Scalar logical_and": ops.bitwise_and,
     "bitwise_left_shift.Tensor __lshift__.Scalar": ops.left_shift,
     "bitwise_not logical_not": ops.invert,
@@ -121,6 +131,7 @@ _ARITHMETIC: dict[str, Formula] = {
     "gelu": _gelu,
     "hypot": _hypot,
     "leaky_relu": lambda x, slope: ops.where(x > 0, x, x * slope),
+    "lerp.Scalar lerp.Tensor": _lerp,
     "mul.Tensor mul.Scalar": ops.multiply,
     "neg": ops.negative,
     "pow.Tensor_Tensor pow.Scalar": _power,
@@ -128,6 +139,7 @@ _ARITHMETIC: dict[str, Formula] = {
     "relu": ops.nn.relu,
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _remainder,
     "round.decimals": ops.round,
+    "rsub.Scalar": lambda a, b, alpha: ops.subtract(b, _scaled(a, alpha)),
     "sigmoid": ops.nn.sigmoid,
     "sign": lambda x: ops.where(ops.isnan(x), False, ops.sign(x)),
     "sub.Tensor sub.Scalar": lambda a, b, alpha: ops.subtract(a, _scaled(b, alpha)),
@@ -147,6 +159,8 @@ for _name, _formula in _COMPARISONS.items():
     lowers(f"{_name}.Tensor {_name}.Scalar")(_comparison(_formula))
 # A limit or an exponent that is out of an integer's range does not wrap.
 lowers("clamp clamp.Tensor hardtanh")(_arithmetic(ops.clip, _in_dtype))
+lowers("clamp_min")(_arithmetic(lambda x, low: ops.clip(x, low, None), _in_dtype))
+lowers("clamp_max")(_arithmetic(lambda x, high: ops.clip(x, None, high), _in_dtype))
 lowers("pow.Tensor_Scalar")(_arithmetic(_power, _in_dtype))
 lowers("isinf")(lambda x: pointwise(ops.isinf, x))
 lowers("isnan")(lambda x: pointwise(ops.isnan, x))

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch._ops import OpOverload
 
+from gingham import ops
 from gingham.graph.dtypes import DType, Shape
 from gingham.torch.interop import Layout
 from gingham.torch.values import Value
@@ -55,18 +56,19 @@ context: ContextVar[Context] = ContextVar("context")
 current = context.get
 
 
-def lowers(names: str) -> Callable[[Row], Row]:
-    """A decorator that registers a function as the lowering of the named ATen ops.
+def overload(name: str) -> OpOverload:
+    """The op named as `add.Tensor`, or as `abs` for the default overload, or as `prims::fma`."""
+    space, _, rest = name.rpartition("::")
+    packet, _, variant = rest.partition(".")
+    family = getattr(getattr(torch.ops, space or "aten"), packet)
+    return getattr(family, variant or "default")  # type: ignore[no-any-return]
 
-    Names are as `add.Tensor`, or `abs` for the default overload. Others start `prims::`.
-    """
+
+def lowers(names: str) -> Callable[[Row], Row]:
+    """A decorator that registers a function as the lowering of the named ops."""
 
     def add(row: Row) -> Row:
-        for name in names.split():
-            space, _, rest = name.rpartition("::")
-            packet, _, overload = rest.partition(".")
-            family = getattr(getattr(torch.ops, space or "aten"), packet)
-            OPS[getattr(family, overload or "default")] = row
+        OPS.update(dict.fromkeys(map(overload, names.split()), row))
         return row
 
     return add
@@ -77,3 +79,13 @@ def apply(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
         raise UnsupportedError
     rest = op._schema.arguments[len(args) :]
     return OPS[op](*args, *[kwargs.get(x.name, x.default_value) for x in rest])
+
+
+def conformed(result: Value | Tensor | None, shape: Shape, dtype: DType) -> Value:
+    """A row's result with the shape and dtype that PyTorch expects, or zeros for None.
+
+    So a row need not mind its dtype, axes of size one or meaningless results.
+    """
+    if result is None:
+        return Value(ops.zeros(shape, dtype))
+    return (result if isinstance(result, Value) else Value(result)).view(shape).astype(dtype)

@@ -1,0 +1,205 @@
+"""`Call`: an op with all of its arguments but the tensors' contents and the numbers that may vary.
+
+Everything that is slow is done once for each call: checking the arguments, finding the results'
+shapes, and expanding a decomposition. Queueing the op again then costs one look-up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch._ops import OpOverload
+
+from gingham import ops
+from gingham.graph import dtypes
+from gingham.graph.dtypes import Array, DType, Shape
+from gingham.graph.node import Constant, Type
+from gingham.torch.aten import table
+from gingham.torch.device.buffers import Geometry, geometry_of
+from gingham.torch.device.memory import Memory
+from gingham.torch.device.numbers import History, Number, Reference, Variable
+from gingham.torch.interop import DTYPES, Layout
+from gingham.torch.lowering import SEED
+from gingham.torch.values import Value
+from gingham.tracing import dispatch
+from gingham.tracing.tensor import Tensor
+from gingham.tracing.trace import Trace, closing, suspended
+
+Step = tuple[Any, ...]  # a call, and the slots of its operands' and its results' buffers
+Numbers = Sequence[Number | Variable]
+
+
+class Operand(NamedTuple):
+    """The place of a tensor among a call's operands, followed by its results."""
+
+    position: int
+
+
+def substitute(tree: Any, tensors: Sequence[Any], number: Callable[[Reference], Any]) -> Any:
+    """Nested arguments, with a tensor for each `Operand` and a number for each `Reference`."""
+    kind = type(tree)
+    if kind is Operand:
+        return tensors[tree.position]
+    if kind is Reference:
+        return number(tree)
+    if kind is dict:
+        return {name: substitute(x, tensors, number) for name, x in tree.items()}
+    if kind is list or kind is tuple:
+        return kind([substitute(x, tensors, number) for x in tree])
+    return tree
+
+
+class Lowering:
+    """The `table.Context` of queued ops."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self.checks: list[tuple[Tensor, Exception, int]] = []  # each with its step
+        self.seeds: dict[int, Tensor] = {}  # by step
+        self.shape: Shape = ()
+        self.dtype: DType = dtypes.BOOL
+        self.step = self._draws = 0
+
+    def require(self, holds: Tensor, error: Exception) -> None:
+        self.checks.append((ops.all(holds), error, self.step))
+
+    def fresh_seed(self) -> Tensor:
+        if self.step not in self.seeds:
+            self.seeds[self.step], self._draws = self._trace.parameter(SEED), 0
+            return self.seeds[self.step]
+        self._draws += 1
+        return self.seeds[self.step] + np.array([0, self._draws], np.uint32)
+
+    def operand_layout(self) -> tuple[Shape, int]:
+        raise table.UnsupportedError  # only views ask, and PyTorch makes those itself
+
+    def memory(self) -> tuple[Value, Layout, int]:
+        raise table.UnsupportedError
+
+
+class Call:
+    """What the queue must know of an op, and how to lower it."""
+
+    def __init__(self, name: str, operands: Sequence[Geometry]) -> None:
+        self.name, self.operands = name, operands
+        self.written: Sequence[int] = ()  # the operands that it overwrites
+        self.results: Sequence[Geometry] = ()
+        self.returns: Any = None  # what the op returns, with an `Operand` for each tensor
+        self.is_random = self.may_raise = False
+        self.histories: dict[int, History] = {}  # of its numbers
+
+    def compute(self, lowering: Lowering, values: list[Value], numbers: Numbers) -> list[Value]:
+        """The new values of the written operands, followed by the results."""
+        raise NotImplementedError
+
+    def lower(
+        self, lowering: Lowering, memory: Memory, slots: Sequence[int], numbers: Sequence[Any]
+    ) -> None:
+        """Apply the call to `memory`. `numbers` are the operands' offsets, and then its own."""
+        count = len(self.operands)
+        places = list(zip(slots, self.operands, numbers, strict=False))
+        found = self.compute(lowering, [memory.read(*x) for x in places], numbers[count:])
+        targets = [places[n] for n in self.written]
+        targets += [(slot, y, 0) for slot, y in zip(slots[count:], self.results, strict=True)]
+        for target, value in zip(targets, found, strict=True):
+            memory.write(*target, value)
+
+
+class RowCall(Call):
+    """A call to a row of the ATen table."""
+
+    def __init__(
+        self, op: OpOverload, arguments: Any, operands: Sequence[Geometry], numbers: list[Number]
+    ) -> None:
+        super().__init__(str(op.overloadpacket), operands)
+        self._op, self._arguments = op, arguments
+        examples = [_on_meta(x) for x in operands]
+        found = _infer(op, *substitute(arguments, examples, lambda x: x.example))
+        self._is_many = isinstance(found, list | tuple)
+        self._every = [y if y is None else geometry_of(y).dense() for y in _listed(found)]
+        self.results = [y for y in self._every if y]
+        if any(x.dtype not in DTYPES for x in self.results):
+            raise table.UnsupportedError
+        places = map(Operand, range(len(operands), len(operands) + len(self.results)))
+        returned = [y and next(places) for y in self._every]
+        self.returns = type(found)(returned) if self._is_many else returned[0] if returned else None
+        self._number_dtypes = [self._number_dtype(examples, x) for x in numbers]
+        self._rehearse(numbers)
+
+    def _number_dtype(self, examples: Sequence[torch.Tensor], number: Number) -> DType:
+        """The dtype in which the op uses a number."""
+        dtype = self.results[0].dtype
+        if dtype == torch.bool:  # a comparison
+            return DTYPES[torch.result_type(examples[0], number)]
+        return dtypes.widened(DTYPES[dtype])
+
+    @closing
+    def _rehearse(self, numbers: Numbers) -> None:
+        """Lower the call once, so that it fails now, at the user's line, if it ever will."""
+        with suspended(), Trace(reused=True) as trace:
+            lowering = Lowering(trace)
+            values = [Value(trace.parameter(Type(x.shape, DTYPES[x.dtype]))) for x in self.operands]
+            self.compute(lowering, values, numbers)
+        self.is_random, self.may_raise = bool(lowering.seeds), bool(lowering.checks)
+
+    def compute(self, lowering: Lowering, values: list[Value], numbers: Numbers) -> list[Value]:
+        def number(reference: Reference) -> Any:
+            x, dtype = numbers[reference.position], self._number_dtypes[reference.position]
+            return Value(x.tensor(dtype)) if isinstance(x, Variable) else x
+
+        if self.is_random:  # a mask that is drawn again must not depend on its operand's layout
+            values = [Value(x.logical) for x in values]
+        if self.results:
+            lowering.shape, lowering.dtype = self.results[0].shape, DTYPES[self.results[0].dtype]
+        token = table.context.set(lowering)
+        try:
+            found = table.apply(self._op, *substitute(self._arguments, values, number))
+        finally:
+            table.context.reset(token)
+        pairs = zip(found if self._is_many else [found], self._every, strict=False)
+        return [table.conformed(x, y.shape, DTYPES[y.dtype]) for x, y in pairs if y]
+
+
+class Macro(Call):
+    """A call that stands for other calls: those that its definition made, on its own buffers."""
+
+    def __init__(self, name: str, operands: Sequence[Geometry]) -> None:
+        super().__init__(name, operands)
+        self.steps: Sequence[tuple[Step, Sequence[Any]]] = ()  # each with its numbers
+        self.types: Sequence[Type] = ()  # of its buffers. The first are the operands
+        self.constants: dict[int, Array] = {}  # by slot
+        self.outputs: Sequence[tuple[int, Geometry, int]] = ()  # slots, views and offsets
+
+    def compute(self, lowering: Lowering, values: list[Value], numbers: Numbers) -> list[Value]:
+        memory = Memory(self.types, self._constant)
+        for slot, (operand, value) in enumerate(zip(self.operands, values, strict=True)):
+            memory.write(slot, operand.dense(), 0, value)
+        for (call, *slots), given in self.steps:
+            own = [numbers[x.position] if type(x) is Reference else x for x in given]
+            call.lower(lowering, memory, slots, own)
+        return [memory.read(*place) for place in self.outputs]
+
+    def _constant(self, slot: int) -> Tensor | None:
+        return dispatch.apply(Constant.of(self.constants[slot])) if slot in self.constants else None
+
+
+def _on_meta(x: Geometry) -> torch.Tensor:
+    return torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta")
+
+
+def _infer(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The op's results as tensors with no data."""
+    if any(x.name == "device" for x in op._schema.arguments):
+        kwargs = kwargs | {"device": "meta"}
+    try:
+        found = op(*args, **kwargs)
+    except NotImplementedError:
+        raise table.UnsupportedError from None
+    return tuple(found) if isinstance(found, tuple) else found
+
+
+def _listed(found: Any) -> Sequence[Any]:
+    return found if isinstance(found, list | tuple) else [] if found is None else [found]

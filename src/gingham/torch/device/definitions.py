@@ -1,0 +1,212 @@
+"""Ops that only a device is asked for, in terms of others.
+
+Under `torch.compile` PyTorch rewrites these before we see them: it takes away the writes, and it
+differentiates a decomposition rather than the op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gingham.torch.aten import table
+from gingham.torch.device.buffers import DEVICE
+from gingham.torch.device.operators import defines, run
+
+aten = torch.ops.aten
+Optional = Tensor | None
+
+
+@defines("native_batch_norm _native_batch_norm_legit")
+def batch_norm(x: Tensor, weight: Optional, bias: Optional, *rest: Any) -> Any:
+    """Batch normalisation, which updates its running statistics whatever its schema says."""
+    mean, variance, is_training, momentum, eps = rest
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, is_training, momentum, eps)
+    if not is_training:
+        fixed = aten._native_batch_norm_legit_no_training.default
+        return run(fixed, x, weight, bias, mean, variance, momentum, eps)
+    *results, new_mean, new_variance = aten._native_batch_norm_legit_functional(
+        x, weight, bias, *rest
+    )
+    mean.copy_(new_mean)
+    variance.copy_(new_variance)
+    return tuple(results)
+
+
+defines("zero_")(lambda x: x.fill_(0))
+
+
+@defines("_assert_async")
+def assert_true(holds: Tensor) -> None:
+    torch._assert_async(holds, "Expected Tensor with single nonzero value, but got zero")
+
+
+@defines("nonzero_static")
+def nonzero_static(x: Tensor, size: int, fill_value: int = -1) -> Tensor:
+    if not x.ndim or not x.numel():
+        return x.new_full((size, x.ndim), fill_value, dtype=torch.int64)
+    counts = (x != 0).flatten().cumsum(0, dtype=torch.int32)
+    wanted = torch.arange(size, dtype=torch.int32, device=DEVICE)
+    places = torch.searchsorted(counts, wanted, right=True)
+    coordinates = [places // x.shape[n + 1 :].numel() % x.shape[n] for n in range(x.ndim)]
+    return torch.where(places[:, None] < x.numel(), torch.stack(coordinates, 1), fill_value)
+
+
+@defines("hardshrink_backward softshrink_backward")
+def shrink_backward(upstream: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where(x.abs() <= limit, 0, upstream)
+
+
+# Random ops. Their `generator` has been taken away, and has given the seed.
+
+
+@defines("bernoulli_.float bernoulli_.Tensor")
+def bernoulli(x: Tensor, chance: Any = 0.5) -> Tensor:
+    if not isinstance(chance, Tensor) and not 0 <= chance <= 1:
+        raise RuntimeError(f"bernoulli_ expects p to be in [0, 1], but got p={chance}")
+    return x.copy_(torch.rand(x.shape, dtype=torch.float32, device=DEVICE) < chance)
+
+
+@defines("random_.from")
+def random_between(x: Tensor, low: int, high: int | None) -> Tensor:
+    if high is None and x.is_floating_point():  # as far as it holds every integer
+        high = int(2 / torch.finfo(x.dtype).eps) + 1
+    elif high is None:
+        high = 2 if x.dtype == torch.bool else min(torch.iinfo(x.dtype).max + 1, 2**63 - 1)
+    if low >= high:
+        raise RuntimeError(f"random_ expects 'from' to be less than 'to', but got {low} >= {high}")
+    return x.copy_(run(aten.randint.low, low, high, list(x.shape)))
+
+
+defines("random_.to")(lambda x, high: random_between(x, 0, high))
+defines("random_")(lambda x: random_between(x, 0, None))
+defines("randperm.generator")(lambda count, **options: run(aten.randperm.default, count, **options))
+
+
+@defines("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor")
+def normal(mean: Any, deviation: Any = 1.0) -> Tensor:
+    valid = torch.as_tensor(deviation, device=DEVICE) >= 0
+    torch._assert_async(valid.all(), "normal expects all elements of std >= 0.0")
+    like = mean + deviation
+    return mean + deviation * torch.randn(like.shape, dtype=like.dtype, device=DEVICE)  # type: ignore[no-any-return]
+
+
+@defines("multinomial")
+def multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tensor:
+    """Draws by a race: the category whose exponential time, over its weight, is least wins."""
+    if weights.ndim not in (1, 2) or count < 1 or (count > weights.shape[-1] and not replacement):
+        raise RuntimeError(f"multinomial cannot draw {count} from weights of {weights.shape}.")
+    weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
+    total = weights.sum(-1, keepdim=True)
+    is_valid = ((weights >= 0) & weights.isfinite() & (total > 0)).all()
+    torch._assert_async(is_valid, "probability tensor has `inf`, `nan`, element < 0 or no mass")
+    if count == 1 or not replacement:
+        scores = weights / torch.empty_like(weights).exponential_()
+        return scores.argmax(-1, keepdim=True) if count == 1 else scores.topk(count).indices
+    edges = weights.cumsum(-1)
+    points = torch.rand(*weights.shape[:-1], count, dtype=edges.dtype, device=DEVICE)
+    points = points * edges[..., -1:]
+    if weights.ndim == 1:
+        return torch.searchsorted(edges[:-1], points, right=True)
+    return (edges[:, None, :-1] <= points[:, :, None]).sum(-1)
+
+
+# Resizing an image is linear and separable, so its gradient is a matrix product along each axis.
+
+
+def _resize_backward(
+    forward: Any, upstream: Tensor, size: Sequence[int], shape: Sequence[int], *options: Any
+) -> Tensor:
+    rank = len(size)
+    takes_corners = forward._schema.arguments[2].name == "align_corners"
+    corners, scales = options[:takes_corners], (*options[takes_corners:], *[None] * rank)
+    for axis, (old, new) in enumerate(zip(shape[2:], size, strict=True)):
+        if not takes_corners and new % old == 0 and scales[axis] in (None, new // old):
+            upstream = upstream.unflatten(2 + axis, (old, -1)).sum(3 + axis)
+            continue
+
+        def along(here: Any, elsewhere: Any, axis: int = axis) -> list[Any]:
+            return [here if n == axis else elsewhere for n in range(rank)]
+
+        wide = torch.promote_types(upstream.dtype, torch.float32)
+        # Two wide on the other axes: PyTorch's kernels take short cuts for an axis of one.
+        basis = torch.eye(old, dtype=wide, device="cpu").view(1, old, *along(old, 1))
+        basis = basis.expand(1, old, *along(old, 2)).contiguous()
+        images = forward(basis, along(new, 2), *corners, *along(scales[axis], None))
+        matrix = images[(0, slice(None), *along(slice(None), 0))].to(DEVICE, upstream.dtype)
+        upstream = (upstream.movedim(2 + axis, -1) @ matrix.T).movedim(-1, 2 + axis)
+    return upstream.contiguous()
+
+
+_RESIZES = """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d upsample_bicubic2d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d
+"""
+for _name in _RESIZES.split():
+    defines(f"{_name}_backward")(partial(_resize_backward, table.overload(_name)))
+
+
+# Off the cpu, PyTorch's recurrent cells ask for one op that does all but the matrix products.
+
+
+def _biased(gates: Tensor, bias: Optional) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+@defines("_thnn_fused_lstm_cell")
+def lstm_cell(
+    from_x: Tensor, from_h: Tensor, c: Tensor, x_bias: Optional = None, h_bias: Optional = None
+) -> tuple[Tensor, ...]:
+    gates = _biased(from_x, x_bias) + _biased(from_h, h_bias)
+    i, f, g, o = _lstm_gates(gates)
+    c = f * c + i * g
+    return o * c.tanh(), c, gates
+
+
+def _lstm_gates(gates: Tensor) -> tuple[Tensor, ...]:
+    i, f, g, o = gates.chunk(4, 1)
+    return i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
+
+
+@defines("_thnn_fused_lstm_cell_backward_impl")
+def lstm_cell_backward(
+    by_h: Optional, by_c: Optional, old_c: Tensor, c: Tensor, gates: Tensor, has_bias: bool
+) -> tuple[Optional, ...]:
+    (i, f, g, o), squashed = _lstm_gates(gates), c.tanh()
+    by_h = torch.zeros_like(c) if by_h is None else by_h
+    by_c = _biased(aten.tanh_backward(by_h * o, squashed), by_c)
+    parts = [
+        aten.sigmoid_backward(by_c * g, i),
+        aten.sigmoid_backward(by_c * old_c, f),
+        aten.tanh_backward(by_c * i, g),
+        aten.sigmoid_backward(by_h * squashed, o),
+    ]
+    by_gates = torch.cat(parts, 1)
+    return by_gates, by_c * f, by_gates.sum(0) if has_bias else None
+
+
+@defines("_thnn_fused_gru_cell")
+def gru_cell(
+    from_x: Tensor, from_h: Tensor, h: Tensor, x_bias: Optional = None, h_bias: Optional = None
+) -> tuple[Tensor, Tensor]:
+    x_reset, x_update, x_new = _biased(from_x, x_bias).chunk(3, 1)
+    h_reset, h_update, h_new = _biased(from_h, h_bias).chunk(3, 1)
+    reset, update = (x_reset + h_reset).sigmoid(), (x_update + h_update).sigmoid()
+    new = (x_new + reset * h_new).tanh()
+    return new + update * (h - new), torch.cat([reset, update, new, h, h_new], 1)
+
+
+@defines("_thnn_fused_gru_cell_backward")
+def gru_cell_backward(upstream: Tensor, saved: Tensor, has_bias: bool) -> tuple[Optional, ...]:
+    reset, update, new, h, h_new = saved.chunk(5, 1)
+    by_new = aten.tanh_backward(upstream * (1 - update), new)
+    by_reset = aten.sigmoid_backward(by_new * h_new, reset)
+    by_update = aten.sigmoid_backward(upstream * (h - new), update)
+    by_gates = [torch.cat([by_reset, by_update, last], 1) for last in (by_new, by_new * reset)]
+    return *by_gates, upstream * update, *[x.sum(0) if has_bias else None for x in by_gates]

@@ -1,0 +1,272 @@
+"""`submit`: the way of every op into the queue.
+
+An op is lowered by its row of the ATen table. Failing that it is expanded by a definition in other
+ops, ours or PyTorch's. Failing that it is a host op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from gingham.torch.aten import table
+from gingham.torch.device import queue, transfers
+from gingham.torch.device.buffers import DEVICE, Geometry, allocate, buffer_of, geometry_of
+from gingham.torch.device.calls import Call, Macro, Operand, RowCall, substitute
+from gingham.torch.device.numbers import Reference
+from gingham.torch.interop import DTYPES
+
+CACHED_CALLS = 1 << 15
+Definition = Callable[..., Any]
+Handler = Callable[..., Any]  # it does an op at once, by other means than a call
+
+
+class Operator:
+    """One of PyTorch's ops, as this device runs it."""
+
+    def __init__(
+        self, op: OpOverload, definition: Definition | None = None, varying: Iterable[str] = ()
+    ) -> None:
+        """`varying` names the arguments whose numbers may be passed as data.
+
+        The definition is given a `Reference` for each of those.
+        """
+        self.op, self.definition, self.varying = op, definition, frozenset(varying)
+        self.names = [x.name for x in op._schema.arguments]
+
+
+_calls: dict[Hashable, Call | Handler] = {}
+_expanding: set[Hashable] = set()
+
+
+def submit(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    """Queue an op, and return its results, which have no contents yet."""
+    generator = kwargs.pop("generator", None) if kwargs else None
+    key: list[Any] = [operator]
+    tensors: list[Tensor] = []
+    scalars: list[Any] = []
+    _describe(operator, operator.names, args, key, tensors, scalars)
+    if kwargs:
+        key += kwargs
+        _describe(operator, kwargs, kwargs.values(), key, tensors, scalars)
+    with queue.lock:
+        call = _calls.get(signature := tuple(key)) or _prepare(signature, operator, args, kwargs)
+        if isinstance(call, Call):
+            return queue.push(call, tensors, [*map(_offset, tensors), *scalars], generator)
+    return call(operator, *args, **kwargs, **({"generator": generator} if generator else {}))
+
+
+_offset = Tensor.storage_offset
+
+
+def _describe(
+    operator: Operator,
+    names: Iterable[str],
+    values: Iterable[Any],
+    key: list[Any],
+    tensors: list[Tensor],
+    scalars: list[Any],
+) -> None:
+    """Sort arguments into tensors, numbers that may vary, and a key that holds all the rest."""
+    for name, x in zip(names, values, strict=False):
+        kind = type(x)
+        if kind is list or kind is tuple:
+            key.append(len(x))
+            _describe(operator, [name] * len(x), x, key, tensors, scalars)
+        elif kind is int or kind is float or kind is Reference:
+            if _may_vary(operator, name, x):
+                key.append(type(x.example) if kind is Reference else kind)
+                scalars.append(x)
+            else:
+                key.append(repr(x))  # which tells 1 from 1.0, and 0.0 from -0.0
+        elif isinstance(x, Tensor):
+            key.append((x.shape, x.stride(), x.dtype, x.is_cpu or x.is_meta))
+            tensors.append(x)
+        else:
+            key.append((kind, x))
+
+
+def _may_vary(operator: Operator, name: str, x: Any) -> bool:
+    """Whether a number may be data. Not zero or NaN, whose values `==` cannot follow."""
+    return name in operator.varying and (type(x) is not float or abs(x) > 0)
+
+
+def _prepare(
+    signature: Hashable, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Call | Handler:
+    """Work out how to run an op that has not been seen with such arguments."""
+    if signature in _expanding:  # its definition leads back to it
+        return _run_on_host
+    if len(_calls) >= CACHED_CALLS:
+        for old in list(_calls)[: CACHED_CALLS // 2]:
+            del _calls[old]
+    _expanding.add(signature)
+    try:
+        with _below_autograd():
+            found = _call_for(operator, args, kwargs)
+    except table.UnsupportedError:
+        found = _run_on_host
+    except Exception:
+        if not queue.current.is_recording:
+            _raise_as_eager_would(operator.op, args, kwargs)
+        raise
+    finally:
+        _expanding.discard(signature)
+    _calls[signature] = found
+    return found
+
+
+@contextmanager
+def _below_autograd() -> Iterator[None]:
+    """Inside the block, PyTorch's ops are not affected by the modes that the caller is in."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def _call_for(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | Handler:
+    tensors: list[Tensor] = []
+    numbers: list[Any] = []
+
+    def marked(name: str, x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return [marked(name, y) for y in x]
+        if isinstance(x, Tensor):
+            tensors.append(x)
+            return Operand(len(tensors) - 1)
+        if type(x) in (int, float, Reference) and _may_vary(operator, name, x):
+            numbers.append(x.example if type(x) is Reference else x)
+            return Reference(len(numbers) - 1, numbers[-1])
+        return x
+
+    arguments = list(map(marked, operator.names, args)), {n: marked(n, kwargs[n]) for n in kwargs}
+    if any(x.device != DEVICE for x in tensors) or _numbers_for_tensors(operator.op, args):
+        return _with_operands_on_device
+    if any(x.dtype not in DTYPES for x in tensors):
+        raise table.UnsupportedError
+    operands = list(map(geometry_of, tensors))
+    if operator.definition:
+        return _record(operator, arguments, operands)
+    if operator.op is torch.ops.aten.copy_.default:
+        call = RowCall(torch.ops.aten.copy.default, arguments, operands, numbers)
+        call.written, call.results, call.returns = [0], [], Operand(0)
+        _refuse_repeats(operands[0])
+        return call
+    if operator.op not in table.OPS:
+        raise table.UnsupportedError
+    return RowCall(operator.op, arguments, operands, numbers)
+
+
+def _record(operator: Operator, arguments: Any, operands: Sequence[Geometry]) -> Macro:
+    """Run an op's definition on stand-ins for its operands, and keep the calls that it makes."""
+    assert operator.definition
+    macro = Macro(str(operator.op.overloadpacket), operands)
+    with queue.recording() as inner:
+        stand_ins = [allocate(x.dense()) for x in operands]
+        for x in stand_ins:
+            inner.slot(buffer_of(x))
+        args, kwargs = substitute(arguments, stand_ins, lambda number: number)
+        found = operator.definition(*args, **kwargs)
+    if found is NotImplemented:
+        raise table.UnsupportedError
+    macro.written = [n for n, x in enumerate(stand_ins) if buffer_of(x).is_pending]
+    places = {id(stand_ins[n]): Operand(n) for n in macro.written}
+    results: list[Tensor] = []
+
+    def place(y: Any) -> Any:
+        if isinstance(y, list | tuple):
+            return (list if isinstance(y, list) else tuple)(map(place, y))
+        if not isinstance(y, Tensor) or id(y) in places:
+            return places.get(id(y), y)
+        if y.device != DEVICE or y.dtype not in DTYPES:
+            raise table.UnsupportedError
+        results.append(y)
+        return Operand(len(operands) + len(results) - 1)
+
+    macro.returns = place(found)
+    macro.results = [geometry_of(y).dense() for y in results]
+    macro.outputs = [
+        (inner.slot(buffer_of(y)), geometry_of(y), _offset(y))
+        for y in (*[stand_ins[n] for n in macro.written], *results)
+    ]
+    macro.steps, macro.types = inner.steps, [contents for _, contents in inner.buffers]
+    macro.constants = {slot: x.read(macro.types[slot]) for slot, x in inner.stored.items()}
+    macro.is_random = any(step[0].is_random for step, _ in inner.steps)
+    macro.may_raise = bool(inner.lines)
+    if not any(word in macro.name for word in ("fill", "zero", "index_put")):
+        for n in macro.written:
+            _refuse_repeats(operands[n])
+    return macro
+
+
+def _refuse_repeats(target: Geometry) -> None:
+    if any(size > 1 and not step for size, step in zip(target.shape, target.strides, strict=True)):
+        raise RuntimeError(
+            "Several elements of the tensor that is written share a single memory location, "
+            "as after expand(). Clone it first."
+        )
+
+
+def _numbers_for_tensors(op: OpOverload, args: Sequence[Any]) -> list[int]:
+    """The places where a tensor came as a Python number, though the op would not take one."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return []
+    pairs = enumerate(zip(op._schema.arguments, args, strict=False))
+    return [n for n, (x, y) in pairs if str(x.type) == "Tensor" and not isinstance(y, Tensor)]
+
+
+def _with_operands_on_device(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    """Submit an op with the host's scalars and indices sent first, as other devices allow."""
+    op, filled = operator.op, list(args)
+    for n in _numbers_for_tensors(op, args):
+        example = next(x for x in args if isinstance(x, Tensor))
+        filled[n] = torch.full(
+            (), args[n], dtype=torch.result_type(example, args[n]), device=DEVICE
+        )
+    schema = {x.name: x for x in op._schema.arguments}
+
+    def sent(name: str, x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [sent(name, y) for y in x]
+        if not isinstance(x, Tensor) or x.device == DEVICE:
+            return x
+        is_allowed = name == "indices" or not x.ndim or x.shape == (0,)
+        if x.is_cpu and is_allowed and not schema[name].alias_info:
+            return transfers.upload(x)
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but {op.overloadpacket} found "
+            f"{DEVICE} and, as `{name}`, {x.device}. Move that with .to({DEVICE.type!r})."
+        )
+
+    options = {name: sent(name, x) for name, x in kwargs.items()}
+    return submit(operator, *map(sent, operator.names, filled), **options)
+
+
+def _run_on_host(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    return transfers.run_on_host(operator.op, *args, **kwargs)
+
+
+def _raise_as_eager_would(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Give the op zeros on the host, for the error that PyTorch's users know, if it has one."""
+
+    def on_host(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu").zero_()
+        return torch.device("cpu") if isinstance(x, torch.device) else x
+
+    args, kwargs = pytree.tree_map(on_host, (args, kwargs))
+    try:
+        with _below_autograd():
+            op(*args, **kwargs)
+    except Exception as error:
+        raise error from None

@@ -1,0 +1,102 @@
+"""Registers the device and its kernels with PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._ops import OpOverload
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from gingham.backends import interrupts
+from gingham.backends.device import DeviceError
+from gingham.torch.aten import table
+from gingham.torch.decompositions import decompositions
+from gingham.torch.device import (  # noqa: F401  # some only add to the tables of `operators`
+    autocast,
+    composites,
+    definitions,
+    kernels,
+    module,
+    operators,
+    optimizers,
+    patches,
+)
+from gingham.torch.device.buffers import NAME
+from gingham.torch.device.dispatch import submit
+
+# Composites that PyTorch does better: it makes views of them, or asks only about sizes.
+_LEFT_TO_PYTORCH = ("_unsafe_view", "unsafe_split", "clone", "resize_as", "as_strided", "sym_")
+
+
+@cache
+def install() -> None:
+    if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise DeviceError(
+            f"PyTorch has room for one outside device, and {taken!r} has it. Use "
+            f'torch.compile(model, backend="{NAME}"), or do not import that package.'
+        )
+    _setup_privateuseone_for_python_backend(NAME, module, device_guard=patches.Guard())
+    for op, function in _kernels():
+        _register(op, function, "PrivateUse1")
+    for op, function in composites.KERNELS.items():
+        _register(op, function, "PrivateUse1")
+        _register(op, function, "AutogradPrivateUse1")
+    for op, function in autocast.kernels():
+        _register(op, function, "AutocastPrivateUse1")
+    _library("_").fallback(operators.run, "PrivateUse1")
+    _library("_").fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for entry in (operators.run, patches.Guard.type_):
+        _hide_from_dynamo(entry)
+    patches.apply()
+    interrupts.outlive_finalisers()
+
+
+def _kernels() -> Iterator[tuple[OpOverload, Callable[..., Any]]]:
+    """A kernel for each op that PyTorch would otherwise take apart, or not find."""
+    yield from operators.OWN_KERNELS.items()
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+    native = [table.overload(name) for name in names if name.startswith("aten::")]
+    composite = filter(_is_worth_keeping_whole, (*table.OPS, *decompositions()))
+    for op in dict.fromkeys((*native, *composite, *operators.DEFINITIONS)):
+        if op not in operators.OWN_KERNELS:
+            if operators.out_arguments(op):
+                yield op, partial(operators.into_out, op)
+            else:
+                yield op, partial(submit, operators.operator_for(op))
+
+
+def _is_worth_keeping_whole(op: Any) -> bool:
+    """Whether to queue a composite as one op. One that can change device is not."""
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
+        return False
+    name = op.overloadpacket.__name__
+    return (
+        torch._C._dispatch_has_kernel(op.name())
+        and not torch._C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), "CompositeImplicitAutograd"
+        )
+        and not (op.is_view or op._schema.is_mutable or torch.Tag.view_copy in op.tags)
+        and not name.startswith(_LEFT_TO_PYTORCH)
+        and all(x.name != "device" for x in op._schema.arguments)
+    )
+
+
+@cache
+def _library(namespace: str) -> Any:
+    return torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
+
+
+def _register(op: OpOverload, function: Callable[..., Any], key: str) -> None:
+    _hide_from_dynamo(getattr(function, "func", function))
+    _library(op.namespace).impl(op, function, key)
+
+
+def _hide_from_dynamo(function: Any) -> None:
+    """Keep Dynamo from tracing a kernel that is called where a compiled function's graph breaks."""
+    if code := getattr(function, "__code__", None):
+        strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        torch._C._dynamo.eval_frame.set_code_exec_strategy(code, strategy)

@@ -1,0 +1,99 @@
+"""Every row of the table on the device, on PyTorch's own samples: plain, in place and with out=."""
+
+import warnings
+
+import pytest
+import torch
+from opinfo_cases import CASES, UNPREDICTABLE, as_function, compare, opinfos, samples
+from torch.utils import _pytree as pytree
+
+import gingham
+
+pytestmark = pytest.mark.slow
+
+# Ops that only the device defines, or that reach it in another form than under torch.compile.
+OTHERS = """
+    argwhere equal masked_select native_batch_norm nonzero nonzero_static repeat_interleave
+    index_add index_copy index_fill masked_fill tril roll stack isin resize_ zero_ __getitem__
+    nn.functional.interpolate nn.functional.hardshrink nn.functional.softshrink view_as_complex
+    nn.functional.cross_entropy nn.functional.linear
+"""
+CASES = CASES | {name: (name, None, set()) for name in OTHERS.split()}
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    warnings.simplefilter("ignore")  # the samples include deprecated and degenerate uses
+
+
+def moved(x):
+    """`x` on the device, with its strides and the rest of its storage."""
+    storage = x.untyped_storage().to(device=torch.device("gingham"))
+    blank = torch.empty(0, dtype=x.dtype, device="gingham")
+    return blank.set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
+class ToDevice(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: moved(x))
+    backward = staticmethod(lambda _, upstream: upstream.cpu())
+
+
+def on_device(function):
+    def run(*tensors):
+        operands = list(map(ToDevice.apply, tensors))
+        results = function(*operands, device="gingham")
+        for x, operand in zip(tensors, operands, strict=True):
+            if not x.requires_grad:  # what the op wrote is compared too
+                x.data = operand.cpu()
+        return [torch.as_tensor(y).cpu() for y in pytree.tree_leaves(results)]
+
+    return run
+
+
+def check(case, function, tensors):
+    def eager(*operands):
+        return [torch.as_tensor(y) for y in pytree.tree_leaves(function(*operands))]
+
+    vars(eager).update(vars(function))
+    compare(eager, tensors, on_device(function), not UNPREDICTABLE.search(case))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_sample(case):
+    source, call, _ = CASES[case]
+    with gingham.record() as record:
+        count = len([check(case, *sample) for sample in samples(source, call)])
+    print(f"{count} samples, host ops: {sorted(record.host_ops)}")
+    assert count
+
+
+def in_place(info):
+    return lambda x, *args, **kwargs: info.inplace_variant(x, *args, **kwargs)
+
+
+def with_out(info):
+    def run(x, *args, **kwargs):
+        """Once into tensors with gaps, and once into empty ones that must grow."""
+        results = info.op(x, *args, **kwargs)
+        gappy = pytree.tree_map(lambda y: y.new_zeros(*y.shape, 2)[..., 1], results)
+        outs = gappy, pytree.tree_map(lambda y: y.new_empty(0), results)
+        for out in outs:
+            info.op(x, *args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))
+        return pytree.tree_map(torch.Tensor.contiguous, outs)
+
+    return run
+
+
+@pytest.mark.parametrize("source", sorted({source for source, _, _ in CASES.values()}))
+def test_in_place_and_out_forms(source):
+    for info in opinfos(source):
+        forms = [in_place] * bool(info.inplace_variant) + [with_out] * info.supports_out
+        dtype = torch.float32 if info.supports_dtype(torch.float32, "cpu") else torch.int32
+        for form in forms if info.supports_dtype(dtype, "cpu") else []:
+            for sample in info.sample_inputs("cpu", dtype):
+                function, tensors = as_function(form(info), sample)
+                try:
+                    function(*[x.clone() for x in tensors])
+                except (RuntimeError, TypeError):  # eager refuses, as for a result that broadcasts
+                    continue
+                check(source, function, tensors)
