@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 # Ops that only the device defines, or that reach it in another form than under torch.compile.
 OTHERS = """
-    argwhere equal masked_select native_batch_norm nonzero nonzero_static repeat_interleave
+    argwhere masked_select native_batch_norm nonzero nonzero_static repeat_interleave
     index_add index_copy index_fill masked_fill tril roll stack isin resize_ zero_ __getitem__
     nn.functional.interpolate nn.functional.hardshrink nn.functional.softshrink view_as_complex
     nn.functional.cross_entropy nn.functional.linear
@@ -75,7 +75,8 @@ def with_out(info):
     def run(x, *args, **kwargs):
         """Once into tensors with gaps, and once into empty ones that must grow."""
         results = info.op(x, *args, **kwargs)
-        gappy = pytree.tree_map(lambda y: y.new_zeros(*y.shape, 2)[..., 1], results)
+        gap = 1 if info.name == "avg_pool3d" else 2  # whose eager kernel leaves such a tensor as is
+        gappy = pytree.tree_map(lambda y: y.new_zeros(*y.shape, gap)[..., -1], results)
         outs = gappy, pytree.tree_map(lambda y: y.new_empty(0), results)
         for out in outs:
             info.op(x, *args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))

@@ -46,12 +46,13 @@ usage = Usage()
 class Buffer:
     """The elements of one of PyTorch's storages, as a flat tensor of the engine."""
 
-    __slots__ = ("__weakref__", "is_pending", "queue", "slot", "storage", "type")
+    __slots__ = ("__weakref__", "is_parameter", "is_pending", "queue", "slot", "storage", "type")
 
-    def __init__(self, contents: Type) -> None:
+    def __init__(self, contents: Type, is_pending: bool = False) -> None:
         self.type = contents
         self.storage: Storage | None = None  # until something is written
-        self.is_pending = False  # whether a queued op writes to it
+        self.is_pending = is_pending  # whether a queued op writes to it
+        self.is_parameter = False
         self.queue: object = None  # the last that used it, and its number there
         self.slot = 0
 
@@ -117,11 +118,11 @@ def stored_dtype(dtype: torch.dtype) -> DType:
     return found
 
 
-def allocate(layout: Geometry) -> torch.Tensor:
+def allocate(layout: Geometry, buffer: Buffer | None = None) -> torch.Tensor:
     """A tensor on the device, with a buffer that takes no memory until it is written."""
     x = _blank_tensor(layout.shape, layout.dtype)
     storage = x.untyped_storage()
-    attach(storage, Buffer(layout.contents), layout.nbytes)
+    attach(storage, buffer or Buffer(layout.contents), layout.nbytes)
     if not layout.is_row_major:
         _set_layout(AS_ON_CPU, x, storage, 0, layout.shape, layout.strides)
     return x

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from gingham.torch import recurrent
 
@@ -48,6 +50,17 @@ def _fit(q: Tensor, k: Tensor, v: Tensor, shares_keys: bool) -> bool:
         return False
     heads_fit = q.shape[1] % k.shape[1] == 0 if shares_keys else q.shape[1] == k.shape[1]
     return heads_fit and q.shape[::3] == k.shape[::3] and q.dtype == k.dtype == v.dtype
+
+
+def linear(with_formula: Any, keys: Any, x: Tensor, weight: Tensor, bias: Any = None) -> Any:
+    """`linear` as one op each way. As a composite it is ten, of which most are views.
+
+    `with_formula` is PyTorch's kernel that notes `linear_backward`, which knows only plain layers.
+    """
+    is_plain = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
+    if is_plain and type(x) is Tensor and forward_ad._current_level < 0 and not is_compiling():
+        return with_formula.call_boxed(keys, x, weight, bias)
+    return recurrent.as_composite(aten.linear.default, x, weight, bias)
 
 
 KERNELS: dict[OpOverload, Callable[..., Any]] = {

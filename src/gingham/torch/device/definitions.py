@@ -16,6 +16,7 @@ from torch import Tensor
 from gingham.torch.aten import table
 from gingham.torch.device.buffers import DEVICE
 from gingham.torch.device.operators import defines, run
+from gingham.torch.recurrent import as_composite
 
 aten = torch.ops.aten
 Optional = Tensor | None
@@ -29,13 +30,27 @@ def batch_norm(x: Tensor, weight: Optional, bias: Optional, *rest: Any) -> Any:
         return aten._native_batch_norm_legit.no_stats(x, weight, bias, is_training, momentum, eps)
     if not is_training:
         fixed = aten._native_batch_norm_legit_no_training.default
-        return run(fixed, x, weight, bias, mean, variance, momentum, eps)
+        y = run(fixed, x, weight, bias, mean, variance, momentum, eps)[0]
+        return y, mean.new_empty(0), mean.new_empty(0)
     *results, new_mean, new_variance = aten._native_batch_norm_legit_functional(
         x, weight, bias, *rest
     )
     mean.copy_(new_mean)
     variance.copy_(new_variance)
     return tuple(results)
+
+
+@defines("linear")
+def linear(x: Tensor, weight: Tensor, bias: Optional = None) -> Tensor:
+    return as_composite(aten.linear.default, x, weight, bias)  # type: ignore[no-any-return]
+
+
+@defines("linear_backward")
+def linear_backward(x: Tensor, upstream: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
+    count = x.shape[:-1].numel()
+    rows, g = x.reshape(count, weight.shape[1]), upstream.reshape(count, weight.shape[0])
+    found = (g @ weight).view(x.shape), g.T @ rows, g.sum(0)
+    return tuple(y if is_wanted else None for y, is_wanted in zip(found, wanted, strict=True))
 
 
 defines("zero_")(lambda x: x.fill_(0))

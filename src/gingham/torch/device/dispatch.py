@@ -6,6 +6,7 @@ ops, ours or PyTorch's. Failing that it is a host op.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -47,18 +48,25 @@ _expanding: set[Hashable] = set()
 
 def submit(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Queue an op, and return its results, which have no contents yet."""
-    generator = kwargs.pop("generator", None) if kwargs else None
     key: list[Any] = [operator]
-    tensors: list[Tensor] = []
+    tensors: list[Any] = []
     scalars: list[Any] = []
     _describe(operator, operator.names, args, key, tensors, scalars)
+    generator = None
     if kwargs:
+        generator = kwargs.pop("generator", None)
         key += kwargs
         _describe(operator, kwargs, kwargs.values(), key, tensors, scalars)
-    with queue.lock:
-        call = _calls.get(signature := tuple(key)) or _prepare(signature, operator, args, kwargs)
-        if isinstance(call, Call):
-            return queue.push(call, tensors, [*map(_offset, tensors), *scalars], generator)
+    try:
+        buffers = [x.untyped_storage().buffer for x in tensors]
+    except AttributeError:  # one is not on the device
+        call: Call | Handler = _with_operands_on_device
+    else:
+        with queue.lock:
+            call = _calls.get(found := tuple(key)) or _prepare(found, operator, args, kwargs)
+            if isinstance(call, Call):
+                numbers = [*map(_offset, tensors), *scalars]
+                return queue.push(call, tensors, buffers, numbers, generator)
     return call(operator, *args, **kwargs, **({"generator": generator} if generator else {}))
 
 
@@ -74,22 +82,21 @@ def _describe(
     scalars: list[Any],
 ) -> None:
     """Sort arguments into tensors, numbers that may vary, and a key that holds all the rest."""
-    for name, x in zip(names, values, strict=False):
+    for name, x in zip(names, values):  # noqa: B905  # `strict=False` would slow every op
         kind = type(x)
-        if kind is list or kind is tuple:
-            key.append(len(x))
-            _describe(operator, [name] * len(x), x, key, tensors, scalars)
-        elif kind is int or kind is float or kind is Reference:
-            if _may_vary(operator, name, x):
-                key.append(type(x.example) if kind is Reference else kind)
-                scalars.append(x)
-            else:
-                key.append(repr(x))  # which tells 1 from 1.0, and 0.0 from -0.0
-        elif isinstance(x, Tensor):
-            key.append((x.shape, x.stride(), x.dtype, x.is_cpu or x.is_meta))
+        if kind is Tensor or isinstance(x, Tensor):
+            key += x.shape, x.stride(), x.dtype
             tensors.append(x)
+        elif kind is list or kind is tuple:
+            key += list, len(x)
+            _describe(operator, itertools.repeat(name), x, key, tensors, scalars)
+        elif kind is not int and kind is not float and kind is not Reference:
+            key += kind, x
+        elif _may_vary(operator, name, x):
+            key.append(type(x.example) if kind is Reference else kind)
+            scalars.append(x)
         else:
-            key.append((kind, x))
+            key.append(repr(x))  # which tells 1 from 1.0, and 0.0 from -0.0
 
 
 def _may_vary(operator: Operator, name: str, x: Any) -> bool:
@@ -150,7 +157,7 @@ def _call_for(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -
         return x
 
     arguments = list(map(marked, operator.names, args)), {n: marked(n, kwargs[n]) for n in kwargs}
-    if any(x.device != DEVICE for x in tensors) or _numbers_for_tensors(operator.op, args):
+    if _numbers_for_tensors(operator.op, args):
         return _with_operands_on_device
     if any(x.dtype not in DTYPES for x in tensors):
         raise table.UnsupportedError

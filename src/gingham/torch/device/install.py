@@ -45,6 +45,9 @@ def install() -> None:
     for op, function in composites.KERNELS.items():
         _register(op, function, "PrivateUse1")
         _register(op, function, "AutogradPrivateUse1")
+    linear = torch.ops.aten.linear.default
+    stock = torch.library.get_kernel(linear, "AutogradPrivateUse1")
+    _register(linear, partial(composites.linear, stock), "AutogradPrivateUse1", with_keyset=True)
     for op, function in autocast.kernels():
         _register(op, function, "AutocastPrivateUse1")
     _library("_").fallback(operators.run, "PrivateUse1")
@@ -90,9 +93,9 @@ def _library(namespace: str) -> Any:
     return torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
 
 
-def _register(op: OpOverload, function: Callable[..., Any], key: str) -> None:
+def _register(op: OpOverload, function: Callable[..., Any], key: str, **options: bool) -> None:
     _hide_from_dynamo(getattr(function, "func", function))
-    _library(op.namespace).impl(op, function, key)
+    _library(op.namespace).impl(op, function, key, **options)
 
 
 def _hide_from_dynamo(function: Any) -> None:

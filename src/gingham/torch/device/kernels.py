@@ -30,7 +30,7 @@ for _name in _VIEWS.split():
 
 
 def require_only_device(device: Any) -> None:
-    index = device if isinstance(device, int | None) else torch.device(device).index
+    index = device if device is None or type(device) is int else torch.device(device).index
     if index is not None and index > 0:
         raise DeviceError(
             f"There is no {NAME}:{index}. PyTorch sees one such device: the one that "
@@ -115,6 +115,10 @@ def can_swap_data(a: Tensor, b: Tensor) -> bool:
 @kernel("_to_copy")
 def to_copy(x: Tensor, non_blocking: bool = False, **options: Any) -> Tensor:
     """`Tensor.to`. With `non_blocking`, PyTorch would ask for pinned memory."""
+    if x.is_cpu and options.get("memory_format") in (None, torch.preserve_format):
+        require_only_device(options["device"])
+        if options.get("dtype") in (None, x.dtype):
+            return transfers.upload(x)
     return aten._to_copy.default.redispatch(AS_ON_CPU, x, **options)  # type: ignore[no-any-return]
 
 

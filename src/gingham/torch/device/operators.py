@@ -133,7 +133,8 @@ def into_out(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 @cache
 def _out_form(op: OpOverload) -> tuple[OpOverload | None, list[str]]:
     has_lists = any(x.is_out and str(x.type) != "Tensor" for x in op._schema.arguments)
-    return None if has_lists else functional_form(op), out_arguments(op)
+    writes_more = any(x.is_write and not x.is_out for x in op._schema.arguments)
+    return None if has_lists or writes_more else functional_form(op), out_arguments(op)
 
 
 OWN_KERNELS: dict[OpOverload, Callable[..., Any]] = {}

@@ -66,13 +66,13 @@ def _run_backward(stock: Any, *args: Any, **kwargs: Any) -> Any:
     if error:
         raise error
     if is_seam:
-        queue.flush()
+        queue.end_phase_of_training()
     return found
 
 
 def _after_step(*_: Any) -> None:
     if not torch.compiler.is_compiling():
-        queue.flush()
+        queue.end_phase_of_training()
 
 
 def _new_storage(stock: Any, cls: type, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ import numpy as np
 from gingham import ops
 from gingham.backends.device import Device, Storage
 from gingham.graph import dtypes
-from gingham.graph.node import Graph, Node, Type, ancestors, origin
+from gingham.graph.node import Graph, Input, Node, Type, ancestors, origin
 from gingham.runtime import execute
 from gingham.runtime.templates import Templates
+from gingham.support.sized_cache import SizedCache
 from gingham.torch import residency
 from gingham.torch.buffer_pool import PooledProgram
 from gingham.torch.device import numbers as scalars
@@ -23,7 +24,9 @@ from gingham.torch.device.numbers import Assumptions, History, Number, Variable
 from gingham.tracing.tensor import Tensor
 from gingham.tracing.trace import Trace, closing, suspended
 
-CACHED_PROGRAMS = 1024
+CACHED_PROGRAMS = 1024  # compiled ones, each of which may serve many shapes
+CACHED_BYTES = 1 << 28
+BYTES_PER_NODE = 500  # roughly, of the host's memory that a program keeps
 PROGRAMS_WITH_SPARE_MEMORY = 4  # the latest keep their results' buffers, to use again
 
 
@@ -53,10 +56,12 @@ class Program:
     """Compiled work. A buffer that has contents and is written is updated in place."""
 
     @closing
-    def __init__(self, work: Work, numbers: Sequence[Number], assumptions: Assumptions) -> None:
+    def __init__(
+        self, work: Work, numbers: Sequence[Number], assumptions: Assumptions, weights: set[int]
+    ) -> None:
         self._device, self.assumptions = work.device, assumptions
         with suspended(), Trace(reused=True) as trace:
-            stored = {slot: trace.parameter(work.types[slot]) for slot in work.stored}
+            stored = {n: trace.wrap(Input(work.types[n], n in weights)()) for n in work.stored}
             variables = {n: Variable(n, trace) for n in assumptions.sources if n is not None}
             pairs = zip(numbers, assumptions.sources, strict=True)
             lowering, memory = Lowering(trace), Memory(work.types, stored.get)
@@ -84,7 +89,7 @@ class Program:
         places = {slot: n for n, slot in enumerate(self._slots)}
         donations = {n: places[slot] for n, slot in enumerate(work.wanted) if slot in places}
         graph = Graph(tuple(inputs), outputs)
-        self.size = len(graph.nodes)
+        self.nbytes = BYTES_PER_NODE * (len(graph.nodes) + len(inputs))
         self._run = PooledProgram(graph, work.device, _templates.executable, donations)
         self._run.prepare()
 
@@ -131,11 +136,16 @@ def _lower(
 
 
 _templates = Templates(execute.compile_graph, CACHED_PROGRAMS)
-_programs: dict[Work, Program] = {}
+_programs: SizedCache[Work, Program] = SizedCache(
+    CACHED_BYTES,
+    lambda program: program.nbytes,
+    "The gingham device keeps meeting more different steps than it can remember, and lowers them "
+    "again. Pad the inputs to fewer shapes.",
+)
 _latest: deque[Program] = deque()
 
 
-def program_for(work: Work, numbers: list[Number]) -> Program:
+def program_for(work: Work, numbers: list[Number], weights: Callable[[], set[int]]) -> Program:
     """The program that does this work with these numbers, from the cache or newly compiled."""
     program = _programs.get(work)
     if program and program.assumptions.hold_for(numbers):
@@ -146,8 +156,8 @@ def program_for(work: Work, numbers: list[Number]) -> Program:
         for n in range(count)
     ]
     guessed = Assumptions.guessed(numbers, histories)
-    program = Program(work, numbers, program.assumptions.relaxed(numbers) if program else guessed)
-    _programs[work] = program
+    assumptions = program.assumptions.relaxed(numbers) if program else guessed
+    _programs.put(work, program := Program(work, numbers, assumptions, weights()))
     return program
 
 

@@ -14,6 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -52,6 +53,7 @@ class Queue:
         self.lines: dict[int, tuple[str, int]] = {}  # of the steps that may raise
         self.scope: Device | None = None
         self.due, self.uploaded = SHORTEST_CUT, 0
+        self.is_training = False
         self.precedes_backward = False  # it holds the forward ops of the backward pass now running
         self.token = object()  # for buffers to know it by, without keeping its storages alive
 
@@ -87,37 +89,40 @@ latest_device: Device | None = None
 _unchecked: deque[tuple[Checks, dict[int, tuple[str, int]]]] = deque()
 
 
-def push(call: Call, tensors: list[Any], numbers: list[Any], generator: Any = None) -> Any:
-    """Queue a call, and return what its op does. The caller holds the lock."""
+def push(
+    call: Call, tensors: list[Any], buffers: list[Buffer], numbers: list[Any], generator: Any
+) -> Any:
+    """Queue a call on these operands, and return what its op does. The caller holds the lock."""
     queue, scope = current, choice.scoped()
-    if len(queue.steps) >= queue.due or queue.precedes_backward or scope is not queue.scope:
+    if len(queue.steps) >= queue.due or scope is not queue.scope:
         queue = _cut_if_due(call, scope)
-    tensors += map(allocate, call.results)
-    buffers = [x.untyped_storage().buffer for x in tensors]
-    step = (call, *map(queue.slot, buffers))
+    elif queue.precedes_backward and torch.is_grad_enabled():
+        # Checkpointing recomputes with gradients on. In one program, the compiler would merge that
+        # with the forward pass, and keep the activations after all.
+        flush()
+        queue = current
+    token = queue.token
+    step = [call, *[x.slot if x.queue is token else queue.slot(x) for x in buffers]]
+    for n in call.written:
+        buffers[n].is_pending = True
+    for layout in call.results:
+        buffer = Buffer(layout.contents, is_pending=True)
+        tensors.append(allocate(layout, buffer))
+        step.append(queue.slot(buffer))
     if call.is_random and not queue.is_recording:
         queue.seeds[len(queue.steps)] = generators.draw(generator)
     if call.may_raise:
         queue.lines[len(queue.steps)] = _users_line()
-    for n in call.written:
-        buffers[n].is_pending = True
-    for buffer in buffers[len(call.operands) :]:
-        buffer.is_pending = True
-    queue.steps.append((step, numbers))
+    queue.steps.append((tuple(step), numbers))
     returns = call.returns
     if type(returns) is Operand:
         return tensors[returns.position]
-    return substitute(returns, tensors, id)
+    return returns and substitute(returns, tensors, id)
 
 
 def _cut_if_due(call: Call, scope: Device | None) -> Queue:
     queue = current
-    if queue.is_recording:
-        return queue
-    # Checkpointing recomputes with gradients on. In one program, the compiler would merge that
-    # with the forward pass, and keep the activations after all.
-    recomputes = queue.precedes_backward and torch.is_grad_enabled()
-    if scope is not queue.scope or recomputes or _is_long_enough(queue, call):
+    if not queue.is_recording and (scope is not queue.scope or _is_long_enough(queue, call)):
         flush()
         current.scope = scope
     return current
@@ -141,6 +146,13 @@ def note_upload(nbytes: int) -> None:
     if current.uploaded > MOST_UPLOADED and not current.is_recording:
         flush()
     current.uploaded += nbytes
+
+
+def end_phase_of_training() -> None:
+    """Run the queue after a backward pass or an optimizer's step."""
+    with lock:
+        current.is_training = True
+        flush()
 
 
 def flush() -> None:
@@ -179,7 +191,7 @@ def _run(queue: Queue, wanted: Sequence[Buffer]) -> None:
     work = Work(device, steps, tuple(map(len, given)), types, tuple(stored), slots)
     try:
         with torch._C.DisableTorchFunction():
-            program = program_for(work, numbers)
+            program = program_for(work, numbers, partial(_weights, queue))
     except KeyboardInterrupt:  # nothing has run, so nothing need be lost
         current = queue
         raise
@@ -192,6 +204,12 @@ def _run(queue: Queue, wanted: Sequence[Buffer]) -> None:
         buffer.store(storage)
     if checks:
         _unchecked.append((checks, queue.lines))
+
+
+def _weights(queue: Queue) -> set[int]:
+    """The parameters that a program may prepare once, since no optimizer's step is to follow."""
+    buffers = [] if queue.is_training else [alive() for alive, _ in queue.buffers]
+    return {x.slot for x in buffers if x and x.is_parameter and not x.is_pending}
 
 
 def _moved(storage: Storage, entry: tuple[weakref.ref[Buffer], Type], device: Device) -> Storage:

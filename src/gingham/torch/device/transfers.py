@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch._ops import OpOverload
+from torch.nn import Parameter
 from torch.utils import _pytree as pytree
 
 from gingham import activity
-from gingham.backends.device import Device, HostStorage
+from gingham.backends.device import Device
 from gingham.graph.dtypes import UINT8, Array
 from gingham.runtime import choice, execute
 from gingham.torch.aten.table import UnsupportedError
@@ -24,8 +25,9 @@ from gingham.torch.device.buffers import (
     buffer_of,
     geometry_of,
 )
-from gingham.torch.interop import DTYPES
+from gingham.torch.interop import DTYPES, Borrowed
 
+HOST = torch.device("cpu")
 LARGEST_READ_WHOLE = 1 << 12  # bytes: a part of a larger buffer is cut out on the device first
 
 
@@ -34,17 +36,18 @@ def upload(source: torch.Tensor, target: torch.Tensor | None = None) -> torch.Te
 
     The target must cover its buffer, and no queued op may use it.
     """
-    if target is None:
-        target = allocate(geometry_of(source).dense())
-    layout, buffer = geometry_of(target), buffer_of(target)
+    layout = geometry_of(source).dense() if target is None else geometry_of(target)
+    target = allocate(layout) if target is None else target
+    buffer = buffer_of(target)
+    buffer.is_parameter |= type(source) is Parameter or type(target) is Parameter
+    copy = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=HOST)
+    copy.copy_(source.detach() if source.requires_grad else source)
+    staged = Borrowed(torch.view_as_real(copy) if copy.is_complex() else copy)
     with queue.lock:
         queue.note_upload(layout.nbytes)
-        staged = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
-        staged.copy_(source.detach())
-        data = staged.as_strided((layout.size,), (1,)).view(torch.uint8).numpy()
-        array = data.view(buffer.type.dtype)
-        is_constant = queue.current.is_recording
-        buffer.store(HostStorage(array) if is_constant else choice.place().upload(array))
+        device = choice.place()
+        stays = queue.current.is_recording or device.shares_host_memory
+        buffer.store(staged if stays else device.upload(staged.array))
     return target
 
 
@@ -105,7 +108,7 @@ def run_on_host(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     originals = {id(copies[id(x)]): x for x in tensors}
 
     def to_host(x: Any) -> Any:
-        return torch.device("cpu") if isinstance(x, torch.device) else copies.get(id(x), x)
+        return HOST if isinstance(x, torch.device) else copies.get(id(x), x)
 
     host_args, host_kwargs = pytree.tree_map(to_host, (args, kwargs))
     schema = op._schema.arguments
