@@ -1,0 +1,94 @@
+"""`OrtValue` and `IOBinding`, by which a value stays on its device from one run to the next."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import optree
+from onnx import TensorProto, helper
+
+from gingham.graph.dtypes import Array
+from gingham.onnx.values import Value
+from gingham.tracing.conversion import borrow
+from gingham.tracing.tensor import Tensor
+
+
+def to_host(value: Value) -> Any:
+    """The value as NumPy arrays that the caller owns."""
+    return optree.tree_map(lambda x: x.numpy() if isinstance(x, Tensor) else x.copy(), value)
+
+
+class OrtValue:
+    """A value that may be on a device. It goes to the session's when it is first fed."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    @staticmethod
+    def ortvalue_from_numpy(array: Array, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
+        """For "cpu" it shares the array's memory, and otherwise it is a copy."""
+        return OrtValue(array if device_type == "cpu" else borrow(array.copy()))
+
+    def numpy(self) -> Any:
+        return to_host(self.value)
+
+    def shape(self) -> list[int]:
+        return list(self.value.shape)
+
+    def data_type(self) -> str:
+        code = helper.np_dtype_to_tensor_dtype(self.value.dtype)
+        return f"tensor({TensorProto.DataType.Name(code).lower()})"
+
+    def device_name(self) -> str:
+        return self.value.device if isinstance(self.value, Tensor) else "cpu"
+
+    def is_tensor(self) -> bool:
+        return not isinstance(self.value, list | None)
+
+    def update_inplace(self, array: Array) -> None:
+        self.assign(borrow(array.copy()))
+
+    def assign(self, value: Value) -> None:
+        """Takes a new value. If it shares an array's memory, the array is overwritten."""
+        if isinstance(self.value, Tensor | list | None):
+            self.value = value
+        else:
+            self.value[...] = to_host(value)
+
+
+class IOBinding:
+    """The inputs and outputs of `InferenceSession.run_with_iobinding`. No pointer can be bound."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Any] = {}
+        self.outputs: dict[str, OrtValue | None] = {}  # None if each run is to make a new one
+        self.results: list[OrtValue] = []
+
+    def bind_cpu_input(self, name: str, array: Array) -> None:
+        self.inputs[name] = array
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.inputs[name] = ortvalue
+
+    def bind_output(self, name: str, device_type: str = "cpu", device_id: int = 0) -> None:
+        self.outputs[name] = None
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self.outputs[name] = ortvalue
+
+    def get_outputs(self) -> list[OrtValue]:
+        return list(self.results)
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [y.numpy() for y in self.results]
+
+    def clear_binding_inputs(self) -> None:
+        self.inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self.outputs.clear()
+
+    def synchronize_inputs(self) -> None:
+        """Needless here: a value is ready whenever it is read."""
+
+    synchronize_outputs = synchronize_inputs

@@ -1,0 +1,20 @@
+"""ONNX's ops, a family to a file. Importing them fills the table in `table.py`."""
+
+# ruff: noqa: F401
+from gingham.onnx.operators import (
+    attention,
+    control,
+    convolution,
+    dynamic,
+    elementwise,
+    indexing,
+    normalization,
+    quantized,
+    random,
+    recurrent,
+    reductions,
+    sampling,
+    sequences,
+    shapes,
+    signal,
+)

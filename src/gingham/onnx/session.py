@@ -1,0 +1,184 @@
+"""`InferenceSession`: ONNX Runtime's interface, on any of Gingham's devices."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from gingham.backends.device import Device
+from gingham.onnx import providers as devices
+from gingham.onnx import reading
+from gingham.onnx.binding import IOBinding, OrtValue, to_host
+from gingham.onnx.options import RunOptions, SessionOptions
+from gingham.onnx.signature import NodeArg, describe
+from gingham.onnx.stages import Runner
+from gingham.onnx.values import Value
+from gingham.runtime import choice
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model says of itself."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """An ONNX model, ready to run. It is compiled for the shapes that it is fed.
+
+    `path_or_bytes` is a file's path, its contents, or an `onnx.ModelProto`. `providers` may hold
+    ONNX Runtime's names or Gingham's device ids, and the first that exists is used. With none, the
+    model runs where any other op would. Threads may share a session.
+
+    A model that Gingham cannot run raises `UnsupportedError`, which names all that is lacking. A
+    damaged one raises `ModelError`.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes | ModelProto,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[devices.Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **ignored: Any,
+    ) -> None:
+        path = Path(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        if isinstance(path_or_bytes, ModelProto):
+            proto = path_or_bytes
+        elif path or isinstance(path_or_bytes, bytes | bytearray | memoryview):
+            proto = reading.parse(path or bytes(path_or_bytes))  # type: ignore[arg-type]
+        else:
+            raise TypeError(f"A model is a path or bytes, not a {type(path_or_bytes).__name__}.")
+        lacking = set[str]()
+        inputs = [describe(x, lacking) for x in proto.graph.input]
+        self._outputs = [describe(y, lacking) for y in proto.graph.output]
+        self._graph = reading.Reader(path).model(proto, lacking)
+        self._inputs = {x.name: (x, id) for x, id in zip(inputs, self._graph.inputs, strict=True)}
+        self._required = {
+            x.name for x, id in self._inputs.values() if id not in self._graph.constants
+        }
+        if proto.ir_version < 4:  # every initializer was then listed as an input
+            self._inputs = {k: v for k, v in self._inputs.items() if k in self._required}
+        self._places = {y.name: n for n, y in enumerate(self._outputs)}
+        self._metadata = ModelMetadata(
+            proto.producer_name,
+            proto.graph.name,
+            proto.domain,
+            proto.doc_string,
+            proto.graph.doc_string,
+            proto.model_version,
+            {entry.key: entry.value for entry in proto.metadata_props},
+        )
+        self._options, self._runner = sess_options or SessionOptions(), Runner()
+        self.set_providers(providers, provider_options)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them for None, as NumPy arrays."""
+        return [*map(to_host, self._run(output_names, input_feed))]
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """As `run`, but the outputs stay on the device, and can be fed to the next run."""
+        return [*map(OrtValue, self._run(output_names, input_dict_ort_values))]
+
+    def io_binding(self) -> IOBinding:
+        """An empty binding, for `run_with_iobinding`."""
+        return IOBinding()
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        """Runs the model on the binding's inputs, and leaves the outputs in it."""
+        results = self._run(list(iobinding.outputs), iobinding.inputs)
+        iobinding.results = [y or OrtValue(None) for y in iobinding.outputs.values()]
+        for target, result in zip(iobinding.results, results, strict=False):
+            target.assign(result)
+
+    def _run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Value]:
+        if isinstance(names, str) or not isinstance(feeds, Mapping):
+            raise TypeError("run takes a list of output names or None, then a dict of inputs.")
+        _check_names("output", names or (), self._places)
+        _check_names("input", feeds, self._inputs)
+        if missing := self._required - feeds.keys():
+            raise ValueError(f"These inputs were not fed: {_listed(sorted(missing))}.")
+        state = {}
+        for name, feed in feeds.items():
+            described, id = self._inputs[name]
+            state[id] = described.accept(feed.value if isinstance(feed, OrtValue) else feed)
+        with choice.device(self._device().id) as device:
+            results = self._runner.run(self._graph, state, device)
+        return [results[self._places[name]] for name in names] if names else results
+
+    def _device(self) -> Device:
+        return self._asked_for or choice.scoped() or self._made_on or choice.default()
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that must be fed."""
+        return [x for x, _ in self._inputs.values() if x.name in self._required]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order in which `run` gives them."""
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
+        return [x for x, _ in self._inputs.values() if x.name not in self._required]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """The model's producer, description and custom metadata."""
+        return self._metadata
+
+    def get_session_options(self) -> SessionOptions:
+        """The options that it was given."""
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        """Where it runs: "CPUExecutionProvider", or the id of another device."""
+        return [devices.name_of(self._device())]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """No options, for the one provider."""
+        return {name: {} for name in self.get_providers()}
+
+    def set_providers(
+        self,
+        providers: Sequence[devices.Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Moves the session to the first of the providers that exists."""
+        listed = [providers] if isinstance(providers, str) else providers or ()
+        self._asked_for = devices.choose(listed, provider_options or ())
+        self._made_on = choice.scoped()
+
+    def disable_fallback(self) -> None:
+        """Needless here: a session never moves to another device by itself."""
+
+
+def _check_names(what: str, names: Iterable[str], known: Mapping[str, Any]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"The model has no {what} {name!r}. It has {_listed(list(known))}.")
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:12])) + (f" and {len(names) - 12} more" * (len(names) > 12))

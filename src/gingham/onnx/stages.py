@@ -1,0 +1,208 @@
+"""Running a graph as compiled stages.
+
+Most models are one stage: a single program for each set of input shapes. A stage ends early at a
+step that must look at a computed value, such as the limit of a `Range` or the condition of an `If`.
+That value is read back, and is part of the key of the next stage.
+"""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optree
+
+from gingham import activity
+from gingham.backends.device import Device, Executable
+from gingham.graph.node import Graph, Node, Type
+from gingham.onnx import evaluation
+from gingham.onnx.errors import ModelError
+from gingham.onnx.graphs import Id, NotKnown, Step, Subgraph
+from gingham.onnx.layouts import sink_transposes
+from gingham.onnx.values import LARGEST_FOLDED, Value, is_known, tensor
+from gingham.runtime import execute
+from gingham.runtime.templates import Templates
+from gingham.support.locks import Lock
+from gingham.tracing import trace
+from gingham.tracing.conversion import borrow
+from gingham.tracing.tensor import Tensor
+
+CACHED_STAGES = 256
+State = dict[Id, Any]  # the values that later steps will read, apart from constants
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Consecutive steps, compiled for one device and one set of shapes."""
+
+    end: int  # the position of the first step that it leaves undone
+    executable: Executable | None  # None if the steps only pass values on
+    weights: Sequence[Tensor]  # its first arguments
+    operands: Sequence[int]  # its other arguments, as positions among the tensors given
+    results: Sequence[Type]
+    state: optree.PyTreeSpec  # at its end
+    sources: Sequence[Any]  # for each leaf of that: an array, or a position in given + results
+    complaints: Sequence[str]  # if there are any, the last result counts from 1 to the one to make
+    host_ops: Sequence[str]
+
+    def __call__(self, given: list[Tensor], device: Device) -> State:
+        if self.executable:
+            for name in self.host_ops:
+                execute.permit_host_op(name, device)
+            arguments = (*self.weights, *[given[n] for n in self.operands])
+            storages = self.executable([x.on(device) for x in arguments])
+            given = [*given, *map(Tensor, self.results, storages)]
+            if self.complaints and (failure := int(given[-1])):
+                raise ModelError(self.complaints[failure - 1])
+        state: Any = self.state.unflatten([given[x] if type(x) is int else x for x in self.sources])
+        return dict(state)
+
+
+class Runner:
+    """Runs the graphs of one model, and keeps their stages. Threads may share it."""
+
+    def __init__(self) -> None:
+        self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
+        self._templates = Templates(execute.compile_graph, CACHED_STAGES)
+        self._key, self._runs, self._lock = secrets.randbits(32), itertools.count(), Lock()
+
+    def run(self, graph: Subgraph, state: State, device: Device) -> list[Value]:
+        """The graph's outputs, given its inputs and what it captures."""
+        position = 0
+        while True:
+            leaves, structure = optree.tree_flatten(state)  # type: ignore[arg-type]
+            stage = self._stage(graph, position, leaves, structure, device)
+            entropy = borrow(np.array([self._key, next(self._runs) % 2**32], np.uint32))
+            state = stage([entropy, *[x for x in leaves if isinstance(x, Tensor)]], device)
+            if stage.end == len(graph.steps):
+                return [state.get(y, graph.constants.get(y)) for y in graph.outputs]
+            position = self._resolve(graph, stage.end, state, device)
+
+    def _resolve(self, graph: Subgraph, position: int, state: State, device: Device) -> int:
+        """Does what the step at `position` needs of the host, and says where to go on from."""
+        step = graph.steps[position]
+        unread = [x for x in step.looked_at if isinstance(state.get(x), Tensor)]
+        if step.operator.on_host or (
+            step.op_type != "If" and any(state[x].storage.owner for x in unread)
+        ):
+            name = step.op_type if step.operator.on_host else "result_size"
+            execute.permit_host_op(name, device)
+            activity.count_host_op(name)
+        read = {x: state[x].numpy() for x in unread}
+        if read and not step.operator.on_host:
+            state.update(read)
+            return position
+        inputs = [read.get(x, state.get(x, graph.constants.get(x))) for x in step.inputs]
+        with np.errstate(all="ignore"):
+            results = evaluation.apply(step, inputs, _Host(self, state, device))
+        state.update(as_tensors(results))
+        for x in [x for x in state if graph.last_reader.get(x, -1) <= position]:
+            del state[x]
+        return position + 1
+
+    def _stage(
+        self,
+        graph: Subgraph,
+        start: int,
+        leaves: list[Any],
+        state: optree.PyTreeSpec,
+        device: Device,
+    ) -> Stage:
+        contents = [(x.dtype, x.shape, x.tobytes()) if is_known(x) else x.type for x in leaves]
+        key = graph, start, device, state, *contents
+        with self._lock:
+            if (stage := self._stages.get(key)) is None:
+                stage = self._stages[key] = self._compile(graph, start, leaves, state, device)
+                if len(self._stages) > CACHED_STAGES:
+                    self._stages.popitem(last=False)
+            self._stages.move_to_end(key)
+        return stage
+
+    @trace.closing
+    def _compile(
+        self,
+        graph: Subgraph,
+        start: int,
+        leaves: list[Any],
+        state: optree.PyTreeSpec,
+        device: Device,
+    ) -> Stage:
+        with trace.suspended(), trace.Trace() as recording, np.errstate(all="ignore"):
+            entropy = recording.parameter(Type((2,), np.dtype("uint32")))
+            stand_ins = [x if is_known(x) else recording.parameter(x.type) for x in leaves]
+            given = [recording.node(x) for x in (entropy, *stand_ins) if not is_known(x)]
+            values: Any = state.unflatten(stand_ins)
+            tracer = evaluation.Tracer(values, entropy)
+            end = _trace_steps(tracer, graph, start)
+            live: Any = {x: y for x, y in values.items() if graph.last_reader.get(x, -1) >= end}
+            found, after = optree.tree_flatten(live)
+            kept = {id(values.get(x)) for step in graph.steps[end:][:1] for x in step.looked_at}
+            ends = [
+                x
+                if _stays_known(x) or (is_known(x) and id(x) in kept)
+                else recording.node(tensor(x))
+                for x in found
+            ]
+            flags = [recording.node(tracer.failure.read())] if tracer.complaints else []
+
+        places = {node: n for n, node in enumerate(given)}
+        outputs = [*dict.fromkeys(x for x in ends if isinstance(x, Node) and x not in places)]
+        places |= {node: len(given) + n for n, node in enumerate(outputs)}
+        program = _closed([*recording.captured, *given], [*outputs, *flags])
+        return Stage(
+            end,
+            self._templates.executable(program, device, {}) if program.outputs else None,
+            [recording.captured[x] for x in program.inputs if x in recording.captured],
+            [places[x] for x in program.inputs if x not in recording.captured],
+            [y.type for y in program.outputs],
+            after,
+            [places[x] if isinstance(x, Node) else x for x in ends],
+            tracer.complaints,
+            execute.host_ops(program),
+        )
+
+
+def _trace_steps(tracer: evaluation.Tracer, graph: Subgraph, start: int) -> int:
+    """Traces from `start` as far as is possible, and returns the position reached."""
+    for position in range(start, len(graph.steps)):
+        step: Step = graph.steps[position]
+        if not tracer.can_trace(step):
+            return position
+        try:
+            tracer.advance(step, graph)
+        except NotKnown:
+            return position
+    return len(graph.steps)
+
+
+def _stays_known(value: Value) -> bool:
+    """Whether the value is an array that is small enough to be part of the next stage's key."""
+    return is_known(value) and value.size <= LARGEST_FOLDED
+
+
+def _closed(inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
+    """The graph of the outputs, on those inputs that it reads."""
+    graph = sink_transposes(Graph(tuple(inputs), tuple(outputs)))
+    used = {*graph.outputs, *[x for node in graph.nodes for x in node.inputs]}
+    return Graph(tuple(x for x in inputs if x in used), graph.outputs)
+
+
+def as_tensors(tree: Any) -> Any:
+    """The values with each array as a tensor, so that no stage is compiled for its contents."""
+    return optree.tree_map(tensor, tree)
+
+
+class _Host(evaluation.Folding):
+    """The context of a step that the host drives: each subgraph is a run of its own."""
+
+    def __init__(self, runner: Runner, outer: State, device: Device) -> None:
+        self._runner, self._outer, self._device = runner, outer, device
+
+    def call(self, graph: Subgraph, arguments: Sequence[Value]) -> list[Value]:
+        captured = {x: self._outer[x] for x in graph.captured if x in self._outer}
+        return self._runner.run(graph, captured | evaluation.bound(graph, arguments), self._device)

@@ -1,0 +1,108 @@
+"""What flows along a model's edges.
+
+A NumPy array is *known* while the model is traced: it is a weight, or follows from weights and the
+inputs' shapes. A `Tensor` is computed by the device. A list is a sequence, and None is an omitted
+input or an empty optional.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto, helper
+
+from gingham import ops
+from gingham.graph import dtypes
+from gingham.graph.dtypes import Array, DType
+from gingham.graph.node import Constant
+from gingham.onnx.errors import ModelError, UnsupportedError
+from gingham.tracing import trace
+from gingham.tracing.conversion import borrow
+from gingham.tracing.tensor import Tensor
+
+Value: TypeAlias = Any  # any of the above
+Operand: TypeAlias = Any  # an array if the node is being folded, and otherwise a tensor
+
+# Arithmetic on known arrays of up to this many elements is done by NumPy, while tracing.
+LARGEST_FOLDED = 1 << 14
+
+# Quantized weights may have these types. A tensor holds each element in a byte.
+SUB_BYTE: dict[DType, DType] = {
+    np.dtype(ml_dtypes.int4): np.dtype("int8"),
+    np.dtype(ml_dtypes.int2): np.dtype("int8"),
+    np.dtype(ml_dtypes.uint4): dtypes.UINT8,
+    np.dtype(ml_dtypes.uint2): dtypes.UINT8,
+}
+
+_tensors: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # by the memory they borrow
+
+
+def dtype_of(code: int, sub_byte: bool = False) -> DType:
+    """The dtype for one of ONNX's element types, if tensors can hold it."""
+    if not code or code not in TensorProto.DataType.values():
+        raise ModelError(f"{code} is not one of ONNX's element types.")
+    dtype: DType = np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    if dtype not in dtypes.ALL and not (sub_byte and dtype in SUB_BYTE):
+        raise UnsupportedError(f"tensors of {TensorProto.DataType.Name(code).lower()}")
+    return dtype
+
+
+def is_known(value: Value) -> bool:
+    """Whether the value is an array, and so can be looked at while tracing."""
+    return isinstance(value, np.ndarray)
+
+
+def library(operand: Operand) -> Any:
+    """NumPy for an array and `gingham.ops` for a tensor. They name their functions alike."""
+    return np if is_known(operand) else ops
+
+
+def integers(array: Array) -> list[int]:
+    """The elements of a known array, as Python's integers."""
+    return [int(n) for n in array.ravel().tolist()]
+
+
+def tensor(value: Value) -> Tensor:
+    """An array or a tensor as a tensor. One array always gives the same storage, with no copy.
+
+    A number becomes a constant of the graph. Any other array becomes an input, so that graphs for
+    different input sizes differ in nothing but their sizes.
+    """
+    if isinstance(value, Tensor):
+        return value
+    if not is_known(value):
+        raise ModelError(f"It needs a tensor, not {'nothing' if value is None else 'a sequence'}.")
+    if not (active := trace.current()):
+        return borrow(value.astype(SUB_BYTE.get(value.dtype, value.dtype), copy=False))
+    if value.dtype in SUB_BYTE:
+        return _borrowed(value)
+    core = value[(*[slice(None) if step else slice(1) for step in value.strides], ...)]
+    if (
+        0 < core.size <= LARGEST_FOLDED
+        and (raw := core.tobytes()) == raw[: core.itemsize] * core.size
+    ):
+        held = active.wrap(Constant.of(np.asarray(core.flat[0]))())
+    else:
+        held = _in_memory_order(core)
+    return held if held.shape == value.shape else ops.broadcast_to(held, value.shape)
+
+
+def _in_memory_order(array: Array) -> Tensor:
+    """A tensor on the array's memory, through a transpose if its axes lie in another order."""
+    if array.flags.c_contiguous:
+        return _borrowed(array)
+    order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    return ops.transpose(_borrowed(array.transpose(order)), np.argsort(order).tolist())
+
+
+def _borrowed(array: Array) -> Tensor:
+    key = array.ctypes.data, array.shape, array.strides, array.dtype
+    if (found := _tensors.get(key)) is None:
+        found = borrow(array.astype(SUB_BYTE.get(array.dtype, array.dtype), copy=False))
+        vars(found)["_original"] = array  # so that its address is not used again, if it was copied
+        _tensors[key] = found
+    return found
