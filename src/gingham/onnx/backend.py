@@ -73,10 +73,12 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         """The outputs of one node, at `opset_version` or else the newest."""
         feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
-        ends = [[ValueInfoProto(name=x) for x in names if x] for names in (feeds, node.output)]
+        ins, outs = ([ValueInfoProto(name=x) for x in names if x] for names in (feeds, node.output))
         version = 1 if node.domain else kwargs.get("opset_version", NEWEST_OPSET)
         opsets: Sequence[Any] = [helper.make_opsetid(node.domain, version)]
-        model = helper.make_model(helper.make_graph([node], "node", *ends), opset_imports=opsets)
+        model = helper.make_model(
+            helper.make_graph([node], "node", ins, outs), opset_imports=opsets
+        )
         return cls.prepare(model, device).run(feeds)
 
 

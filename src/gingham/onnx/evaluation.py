@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from gingham.graph.node import Graph, origin
 from gingham.onnx.errors import ModelError, UnsupportedError
 from gingham.onnx.graphs import NOTHING, Context, Id, NotKnown, Step, Subgraph
 from gingham.onnx.values import LARGEST_FOLDED, SUB_BYTE, Value, is_known, tensor
+from gingham.runtime import execute
 from gingham.tracing import trace
 from gingham.tracing.cell import Cell
 from gingham.tracing.tensor import Tensor
@@ -21,9 +24,12 @@ _MISFITS = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, 
 
 def is_foldable(step: Step, inputs: Sequence[Value]) -> bool:
     """Whether NumPy is to compute the step now."""
-    return step.operator.folds and all(
-        x is None or (is_known(x) and x.size <= LARGEST_FOLDED) for x in inputs
-    )
+    given = [x for x in inputs if x is not None]
+    if not step.operator.folds or not all(is_known(x) and x.size <= LARGEST_FOLDED for x in given):
+        return False
+    # A column and a row may broadcast to far more than both.
+    shapes = (x.shape[::-1] for x in given)
+    return math.prod(map(max, itertools.zip_longest(*shapes, fillvalue=1))) <= LARGEST_FOLDED
 
 
 def apply(step: Step, inputs: Sequence[Value], context: Context) -> dict[Id, Value]:
@@ -66,6 +72,10 @@ def _interpreted(step: Step, inputs: Sequence[Value], context: Context) -> Seque
         results = _call(step, inputs, context, ("Tensor", "Operand"))
         outputs = [recording.node(tensor(y)) for y in results]
     graph = Graph(tuple(recording.captured), tuple(outputs))
+    if execute.work(graph.nodes) > execute.INTERPRETED_WORK:
+        if not trace.current():
+            raise NotKnown
+        return _call(step, inputs, context, ("Tensor", "Operand"))
     return [*map(np.asarray, graph.evaluate(*map(np.asarray, recording.captured.values())))]
 
 

@@ -104,7 +104,7 @@ def needed(steps: Sequence[Step], outputs: Iterable[Id]) -> list[Step]:
 
 
 class NotKnown(Exception):
-    """A subgraph cannot be traced as a whole, since its shapes or its path depend on the data."""
+    """A step cannot be folded or traced here, as when its shapes or its path depend on the data."""
 
 
 class Context(Protocol):

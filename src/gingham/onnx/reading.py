@@ -5,12 +5,12 @@ Nothing that is returned refers to the protobuf, so the weights are held only on
 
 from __future__ import annotations
 
-import functools
 import graphlib
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from gingham.graph.dtypes import Array
 from gingham.onnx import evaluation, functions, patterns, signature
 from gingham.onnx.errors import ModelError, UnsupportedError
-from gingham.onnx.graphs import NOTHING, Id, Operator, Step, Subgraph, needed
+from gingham.onnx.graphs import NOTHING, Id, NotKnown, Operator, Step, Subgraph, needed
 from gingham.onnx.operators import table
 from gingham.onnx.values import dtype_of
 from gingham.onnx.weights import Weights
@@ -86,11 +86,9 @@ class Reader:
 
     def _graph(self, proto: GraphProto, outer: _Scope, has_defaults: bool = False) -> Subgraph:
         scope = replace(outer, names=ChainMap({}, outer.names), steps=[])
-        stored = [(x.name, self._weights.read, x) for x in proto.initializer]
-        sparse = [(x.values.name, self._weights.read_sparse, x) for x in proto.sparse_initializer]
-        own = {
-            name: self._constant(functools.partial(read, x)) for name, read, x in (*stored, *sparse)
-        }  # type: ignore[arg-type]
+        own = {x.name: self._constant(partial(self._weights.read, x)) for x in proto.initializer}
+        for sparse in proto.sparse_initializer:
+            own[sparse.values.name] = self._constant(partial(self._weights.read_sparse, sparse))
         inputs = [own.get(x.name) or next(self._ids) for x in proto.input]
         if has_defaults:
             self._replaceable.update(inputs)
@@ -154,7 +152,7 @@ class Reader:
         for position, name in enumerate(operator.inputs):
             if name in attributes:  # an older opset has this input as an attribute
                 inputs += [NOTHING] * (position + 1 - len(inputs))
-                inputs[position] = self._constant(functools.partial(np.array, attributes.pop(name)))
+                inputs[position] = self._constant(partial(np.array, attributes.pop(name)))
         while (
             len(inputs) > operator.required and inputs[-1] == NOTHING and not operator.is_variadic
         ):
@@ -169,7 +167,7 @@ class Reader:
         if is_constant and not self._lacking and evaluation.is_foldable(step, known):
             try:
                 results = evaluation.apply(step, known, evaluation.Folding())
-            except ModelError:  # it may stand in a branch that is never taken
+            except (ModelError, NotKnown):  # it may stand in a branch that is never taken
                 results = {}
             if results and all(isinstance(y, np.ndarray) for y in results.values()):
                 self._constants.update(results)
@@ -241,7 +239,7 @@ class Reader:
             call.attribute[-1].name = name
         opsets = scope.opsets
 
-        @functools.lru_cache(64)
+        @lru_cache(64)
         def expand(*types: functions.InputType) -> Subgraph:
             inner, parameters = _Scope(opsets), [next(self._ids) for _ in types]
             bound = {x.name: (x, None) for x in call.attribute}

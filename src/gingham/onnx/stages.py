@@ -74,6 +74,7 @@ class Runner:
     def run(self, graph: Subgraph, state: State, device: Device) -> list[Value]:
         """The graph's outputs, given its inputs and what it captures."""
         position = 0
+        leaves: list[Any]
         while True:
             leaves, structure = optree.tree_flatten(state)  # type: ignore[arg-type]
             stage = self._stage(graph, position, leaves, structure, device)

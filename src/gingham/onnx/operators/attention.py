@@ -115,7 +115,7 @@ def spelt_out(
             normalization.flattening(normalization.softmax) if flattens else normalization.softmax
         )
         weights = softmax(q @ k * scale if added is None else q @ k * scale + added, axis=axis)
-        return (ops.where(ops.isnan(weights), 0, weights) if is_guarded else weights) @ v
+        return ops.matmul(ops.where(ops.isnan(weights), 0, weights) if is_guarded else weights, v)
     q4, k4, v4 = (x if x.ndim == 4 else x.reshape(1, *x.shape) for x in (q, k, v))
     y = _swapped(_attend(_swapped(q4), ops.moveaxis(k4, 3, 1), _swapped(v4), added, None, scale))
     if is_guarded and (sees := _sees_any(added, None)) is not None:

@@ -63,7 +63,7 @@ def loop(
         if not going.item():
             break
         arguments: Any = [np.array(n, np.int64), *carried]
-        number, *carried = optree.tree_map(tensor, arguments)  # type: ignore[misc]
+        number, *carried = optree.tree_map(tensor, arguments)
         going, *results = context.call(body, [number, _TRUE, *carried])
         carried = results[:count]
         rows.append(results[count:])

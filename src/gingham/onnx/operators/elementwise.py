@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gingham import ops
@@ -17,6 +16,7 @@ from gingham.onnx.errors import UnsupportedError
 from gingham.onnx.operators.table import MICROSOFT, lowers, one_of
 from gingham.onnx.values import SUB_BYTE, Operand, Value, dtype_of, is_known, library, tensor
 from gingham.ops.arguments import bitcast, widened
+from gingham.ops.floats import format_of
 from gingham.tracing.tensor import Tensor
 
 UNARY: dict[str, Callable[[Tensor], Tensor]] = {
@@ -153,7 +153,7 @@ def converted(x: Operand, dtype: DType, saturate: int = 1) -> Operand:
     if dtype in SUB_BYTE:
         raise UnsupportedError(f"casts to {dtype.name}")
     if saturate and dtypes.is_float(dtype) and dtype.itemsize == 1:
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(format_of(dtype).max)
         x = library(x).clip(x.astype(dtypes.FLOAT32), -largest, largest)
     return dtypes.convert(np.asarray(x), dtype) if not isinstance(x, Tensor) else x.astype(dtype)
 

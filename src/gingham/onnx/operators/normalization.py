@@ -12,8 +12,8 @@ from gingham.graph import dtypes
 from gingham.onnx.errors import UnsupportedError
 from gingham.onnx.graphs import Context
 from gingham.onnx.operators.indexing import checked
-from gingham.onnx.operators.table import MICROSOFT, lowers, one_of
 from gingham.onnx.operators.reductions import log_sum_exp
+from gingham.onnx.operators.table import MICROSOFT, lowers, one_of
 from gingham.onnx.values import Value, dtype_of
 from gingham.ops.arguments import widened
 from gingham.ops.creation import positions

@@ -39,7 +39,8 @@ def _rounded(x: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) ->
     if dtypes.is_float(dtype):
         y: Tensor = elementwise.converted(x if zero is None else x + widened(zero), dtype, saturate)
         return y
-    limits, whole = ml_dtypes.iinfo(dtype), ops.round(widened(x))
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    whole = ops.round(widened(x))
     whole = whole if zero is None else whole + zero
     return ops.clip(whole, int(limits.min), int(limits.max)).astype(SUB_BYTE.get(dtype, dtype))
 
@@ -308,8 +309,8 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
         raise UnsupportedError(f"weights of {bits} bits")
     if bits == 8:
         return packed
-    fields = (packed[..., None] >> tensor(np.arange(0, 8, bits, np.uint8))) & (2**bits - 1)
-    return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+    fields = (packed[..., None] >> tensor(np.arange(0, 8, bits, dtype=np.uint8))) & (2**bits - 1)
+    return ops.reshape(fields, (*packed.shape[:-1], packed.shape[-1] * 8 // bits))
 
 
 @lowers("MatMulNBits", domain=MICROSOFT)

@@ -17,6 +17,15 @@ Activation = Callable[[Tensor], Tensor]
 # (the direction, its activations, the projected input, the state) -> the new state
 Cell = Callable[[int, Sequence[Activation], Tensor, list[Tensor]], list[Tensor]]
 
+
+def _affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return ops.tanh(x * beta) * alpha
+
+
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     **{
         name.lower(): elementwise.UNARY[name]
@@ -26,8 +35,8 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "thresholdedrelu": elementwise.thresholded_relu,
     "hardsigmoid": elementwise.hard_sigmoid,
     "elu": elementwise.elu,
-    "affine": lambda x, *, alpha=1.0, beta=0.0: alpha * x + beta,
-    "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: alpha * ops.tanh(beta * x),
+    "affine": _affine,
+    "scaledtanh": _scaled_tanh,
 }
 _REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 

@@ -140,8 +140,8 @@ def scaled_product(
         x = ops.moveaxis(x, 0, -2) if batch_is_inner else x
         return ops.swapaxes(x, -1, -2) if is_transposed and x.ndim > 1 else x
 
-    y = arranged(a, transBatchA, transA) @ arranged(b, transBatchB, transB)
-    return y if alpha == 1 else y * alpha
+    y: Tensor = arranged(a, transBatchA, transA) @ arranged(b, transBatchB, transB)
+    return y if alpha == 1 else ops.multiply(y, alpha)
 
 
 @lowers("Einsum")

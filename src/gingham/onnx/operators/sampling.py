@@ -158,7 +158,7 @@ def resize(
         axis -= is_image
         if kernel:
             stretch = max(1.0, 1 / float(scale)) if antialias else 1.0
-            y = _interpolated(y, axis, places, *kernel, stretch, exclude_outside)
+            y = _interpolated(y, axis, places, kernel[0], kernel[1], stretch, exclude_outside)
         else:
             y = _picked(y, one_of("nearest_mode", nearest_mode, _ROUNDINGS)(places), axis)
         if crops:
@@ -172,22 +172,16 @@ def resize(
 @lowers("Resize", since=10)
 @lowers("Upsample", since=7)
 def upsample(x: Tensor, scales: Array, *, mode: str = "nearest") -> Tensor:
-    rounding = "floor" if (scales >= 1).all() else "ceil"
-    return resize(
-        x,
-        None,
-        scales,
-        mode=mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode=rounding,
-    )
+    scaled = functools.partial(resize, mode=mode, coordinate_transformation_mode="asymmetric")
+    shrunk = scaled(x, None, np.minimum(scales, 1), nearest_mode="ceil")
+    return scaled(shrunk, None, np.maximum(scales, 1), nearest_mode="floor")
 
 
 def _reflected(x: Tensor, low: float, high: float) -> Tensor:
     """`x` folded back and forth into [low, high]."""
     if high <= low:
         return ops.full_like(x, low)
-    return high - abs((x - low) % (2 * (high - low)) - (high - low))
+    return ops.subtract(high, abs((x - low) % (2 * (high - low)) - (high - low)))
 
 
 def sampled(

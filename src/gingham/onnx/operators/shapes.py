@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from gingham import ops
 from gingham.graph import dtypes
 from gingham.graph.dtypes import Array
+from gingham.onnx.graphs import NotKnown
 from gingham.onnx.operators.table import lowers, one_of
 from gingham.onnx.values import (
     LARGEST_FOLDED,
@@ -39,6 +40,7 @@ def constant(
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
 ) -> Array:
+    forms: list[tuple[Value, str | None]]
     forms = [(value, None), (sparse_value, None), (value_int, "i8"), (value_ints, "i8")]
     forms += [(value_float, "f4"), (value_floats, "f4")]
     (array,) = (np.asarray(x, dtype) for x, dtype in forms if x is not None)
@@ -57,7 +59,9 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     if count > MOST_POSITIONS:
         raise ValueError(f"A tensor has at most {MOST_POSITIONS:,} elements.")
     wide = dtypes.widened(start.dtype)
-    if count > LARGEST_FOLDED and trace.current():
+    if count > LARGEST_FOLDED:
+        if not trace.current():
+            raise NotKnown
         return (positions((count,)).astype(wide) * step + first).astype(start.dtype)
     return (np.arange(count, dtype=wide) * step + first).astype(start.dtype)
 
@@ -86,9 +90,6 @@ def size_of(x: Value) -> Array:
 @lowers("Reshape")
 def reshape(x: Operand, shape: Array, *, allowzero: int = 0) -> Operand:
     sizes = [size if size or allowzero else x.shape[n] for n, size in enumerate(integers(shape))]
-    if -1 in sizes and 0 in sizes and not allowzero:  # the copied axes cancel, even if empty
-        rest = math.prod(size for n, size in enumerate(x.shape) if sizes[n : n + 1] != [0])
-        sizes[sizes.index(-1)] = rest // -math.prod(size for size in sizes if size)
     return x.reshape(sizes)
 
 

@@ -23,7 +23,7 @@ LONGEST_MULTIPLIED = 1024
 def _basis(length: int, parts: int, bins: int, dtype: DType) -> Array:
     """(length, parts, bins, 2): the spectrum of a real, and of an imaginary, unit at each time."""
     angles = -2 * np.pi / length * (np.outer(np.arange(length), np.arange(bins)) % length)
-    cos, sin = np.cos(angles).round(15), np.sin(angles).round(15)  # so that zeros are exact
+    cos, sin = np.cos(angles), np.sin(angles)
     return np.stack([np.stack([cos, sin], -1), np.stack([-sin, cos], -1)][:parts], 1).astype(dtype)
 
 
