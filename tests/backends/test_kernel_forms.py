@@ -1,4 +1,4 @@
-"""Kernels with stages, a run-time extent or a tuple reduction, on every device and interpreted."""
+"""Kernels with stages or a tuple reduction, on every device and interpreted."""
 
 import gpu_cases
 import numpy as np
@@ -16,8 +16,8 @@ from gingham.compiler.plan import memory
 from gingham.compiler.plan.launches import bind
 from gingham.compiler.plan.steps import Buffer, Plan, Slot
 from gingham.compiler.schedule.gpu.target import GpuTarget
-from gingham.graph.affine import Affine, each_index, flat_offset
-from gingham.graph.dtypes import FLOAT32, INT32
+from gingham.graph.affine import each_index
+from gingham.graph.dtypes import FLOAT32
 from gingham.graph.node import Type
 
 RANDOM = np.random.default_rng(0)
@@ -88,46 +88,6 @@ def planned(device, kernel, **types):
     launch = bind(kernel, {name: Slot(x) for name, x in buffers.items()})
     *_, result = every = tuple(buffers.values())
     return pipeline.run_plan_passes(Plan(every, (result,), [launch]), target_of(device))
-
-
-@pytest.mark.parametrize(
-    ("formula", "sizes"),
-    [
-        ("i,i->i", {"i": 1000}),
-        ("ij,j->ij", {"i": 70, "j": 3}),
-        ("ik,ik->i", {"i": 70, "k": 130}),
-        ("ki,k->i", {"i": 70, "k": 30}),
-        ("ik,ik->i", {"i": 5, "k": 40_000}),
-        ("ik,kj->ij", {"i": 72, "j": 40, "k": 20}),
-        ("ki,jk->ij", {"i": 72, "j": 70, "k": 12}),
-        ("jk,ik->ij", {"i": 40, "j": 3, "k": 600}),
-        ("ijk,ilk->ijl", {"i": 6, "j": 9, "l": 20, "k": 8}),
-        ("jk,ikl->ijl", {"i": 6, "j": 9, "l": 8, "k": 8}),
-    ],
-)
-def test_one_kernel_serves_every_length_up_to_its_bound(compiler, formula, sizes):
-    index = dict(zip(sizes, each_index(len(sizes)), strict=True))
-    names = formula.replace("->", ",").split(",")
-    shapes = [tuple(map(sizes.get, x)) for x in names]
-    a, b, c = (flat_offset([*map(index.get, x)], y) for x, y in zip(names, shapes, strict=True))
-    code = Code()
-    value = code.add(Load("a", a, FLOAT32)) * code.add(Load("b", b, FLOAT32))
-    if "k" in sizes:
-        value = code.add(Reduce("add", (value.number,), FLOAT32))
-    store, length = Store("c", c, (value + 1).number), Load("n", Affine(), INT32)
-    kernel = Kernel((*sizes.values(),), len(names[2]), tuple(code.instructions), (store,), length)
-    types = {name: Type(shape, FLOAT32) for name, shape in zip("abc", shapes, strict=True)}
-    plan = planned(compiler, kernel, n=Type((), INT32), **types)
-
-    x, y = (RANDOM.integers(-2, 3, shape).astype("f4") for shape in shapes[:2])
-    for n in 0, 1, sizes["i"] // 2 + 1, sizes["i"] + 5:
-        untouched = np.full(shapes[2], -99, "f4")
-        expected = np.concatenate([np.einsum(formula, x, y)[:n] + 1, untouched[n:]])
-        given = [x, y]
-        if isinstance(compiler, Interpreted) and n and names[0][0] == "i":
-            given[0] = x[:n]  # where a load past the length is out of range
-        (result,) = gpu_cases.run_plan(compiler, plan, [np.array(n, "i4"), *given, untouched])
-        np.testing.assert_array_equal(result, expected)
 
 
 @pytest.mark.parametrize(

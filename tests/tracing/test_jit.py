@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 
@@ -6,7 +8,8 @@ from gingham.backends.device import DeviceError
 from gingham.graph.node import Type
 from gingham.tracing import dispatch
 from gingham.tracing.cell import Cell
-from gingham.tracing.compiled import CACHED_SIGNATURES, RecompilationWarning
+from gingham.tracing import compiled
+from gingham.tracing.compiled import RecompilationWarning
 
 ONES = np.ones(3, "f4")
 
@@ -28,9 +31,22 @@ def test_equal_constants_of_different_types_are_told_apart():
 def test_compiling_again_and_again_names_the_argument():
     scale = gingham.jit(lambda x, rate: x * rate)
     with pytest.warns(RecompilationWarning, match="argument rate went from 6 to 7"):
-        for rate in range(CACHED_SIGNATURES + 5):
+        for rate in range(12):
             scale(ONES, rate=rate)
-    assert len(scale._programs) == CACHED_SIGNATURES
+
+
+def test_the_traces_are_bounded_by_bytes_and_do_not_thrash_in_silence(monkeypatch):
+    monkeypatch.setattr(compiled, "CACHED_BYTES", 10 * compiled.LEAST_TRACE_BYTES)
+    traces = []
+    double = gingham.jit(lambda x: traces.append(len(x)) or x * 2)
+    with warnings.catch_warnings(action="error"):
+        for n in [*range(2, 12)] * 3:
+            double(np.ones(n, "f4"))
+    assert traces == [*range(2, 12)]
+    with pytest.warns(RecompilationWarning, match="more shapes and numbers than can be kept"):
+        for n in [*range(2, 14)] * 2:
+            double(np.ones(n, "f4"))
+    assert len(double._programs) == 10
 
 
 def test_results_never_alias_arguments_or_each_other(every_device):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Literal, Protocol
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from gingham.graph.dtypes import Array
 from gingham.graph.node import Graph, Type
+from gingham.graph.sizes import Binding
 
 Kind = Literal["cpu", "gpu", "software"]
 CACHE_LINE = 64
@@ -103,6 +104,12 @@ class Device(ABC):
     def compile_eager(self, graph: Graph) -> Executable:
         """Compile an eager op. It may be cached for good, so no memory is reserved for it."""
         return self.compile(graph, {})
+
+    def compile_sized(
+        self, graph: Graph, donations: Mapping[int, int], *, is_eager: bool
+    ) -> Callable[[Binding], Executable] | None:
+        """Compile a graph that has `Size`s, or give None. The result binds it to one shape."""
+        return None
 
     def __repr__(self) -> str:
         return f"<{self.id}: {self.name} ({self.kind}, {self.memory / 2**30:.1f} GiB)>"

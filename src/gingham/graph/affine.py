@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gingham.graph.dtypes import Shape
+from gingham.graph.sizes import Size, is_always_below
 
 
 class Affine(NamedTuple):
@@ -35,10 +36,10 @@ class Affine(NamedTuple):
     def __add__(self, other: Affine | int) -> Affine:  # type: ignore[override]
         if isinstance(other, Affine):
             return Affine.combine(((self, 1), (other, 1)))
-        return Affine(self.terms, self.constant + int(other))
+        return Affine(self.terms, self.constant + _integer(other))
 
     def __mul__(self, factor: int) -> Affine:  # type: ignore[override]
-        return Affine.combine(((self, int(factor)),))
+        return Affine.combine(((self, _integer(factor)),))
 
     def __sub__(self, other: Affine | int) -> Affine:
         return self + other * -1
@@ -78,19 +79,23 @@ class Affine(NamedTuple):
         low = high = self.constant
         for index, coefficient in self.terms:
             span = coefficient * (extents[index] - 1)
-            low, high = low + min(span, 0), high + max(span, 0)
+            low, high = (low + span, high) if coefficient < 0 else (low, high + span)
         return low, high
 
     def always_within(self, size: int, extents: Sequence[int]) -> bool:
         """Whether the expression stays in `range(size)` over all of `extents`."""
         low, high = self.bounds(extents)
-        return low >= 0 and high < size
+        return is_always_below(-1, low) and is_always_below(high, size)
 
     def __str__(self) -> str:
         parts = [f"i{i}" if c == 1 else f"{c}*i{i}" for i, c in self.terms]
         if self.constant or not parts:
             parts.append(str(self.constant))
         return " + ".join(parts).replace("+ -", "- ")
+
+
+def _integer(x: int) -> int:
+    return x if isinstance(x, Size) else int(x)  # a NumPy integer could overflow
 
 
 Coordinates = tuple[Affine, ...]

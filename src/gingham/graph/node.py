@@ -135,11 +135,12 @@ class Elementwise(Primitive):
         if dtype not in row.accepts or any(value.dtype != dtype for value in values):
             raise TypeError(f"{self.name} cannot take {', '.join(map(str, inputs))}.")
         if any(value.shape != shape for value in inputs):
-            try:
-                shape = np.broadcast_shapes(*[value.shape for value in inputs])
-            except ValueError:
+            axes = itertools.zip_longest(*[value.shape[::-1] for value in inputs], fillvalue=1)
+            extents = [{*axis} - {1} or {1} for axis in axes]
+            if any(len(extent) > 1 for extent in extents):
                 shapes = " and ".join(str(value.shape) for value in inputs)
-                raise ValueError(f"{self.name}: shapes {shapes} do not broadcast.") from None
+                raise ValueError(f"{self.name}: shapes {shapes} do not broadcast.")
+            shape = tuple([extent.pop() for extent in reversed(extents)])
         return Type(shape, dtypes.BOOL if row.compares else dtype)
 
     def evaluate(self, *inputs: Array) -> Array:

@@ -94,6 +94,11 @@ class Size(_Integer):
         """A key that is equal for two sizes that differ by a constant."""
         return (self.probes - self.typical).tobytes()
 
+    def keep_between(self, least: int, most: int) -> None:
+        """Leaves out the shapes for which the size is outside this range."""
+        self.tape.require(operator.ge, self, least, True)
+        self.tape.require(operator.le, self, most, True)
+
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, is_reflected=True)
@@ -134,6 +139,7 @@ class Tape:
         """`probes` has the int64 values of each independent size. The first probe is typical."""
         self._sizes: dict[bytes, Size] = {}
         self._results: dict[Step, int] = {}  # in order
+        self._opaque: set[int] = set()
         self._random = np.random.default_rng(0)
         self.symbols = [self._interned(x, None) for x in probes]
 
@@ -147,8 +153,12 @@ class Tape:
     def apply(self, op: Operation, a: int, b: int) -> int:
         """`op(a, b)`: a size, or an int if it is the same at every probe."""
         if (result := self._results.get(step := (op, a, b))) is None:
-            with np.errstate(all="ignore"):
-                result = self._results[step] = self._interned(_at_probes(*step), step)
+            is_opaque = a in self._opaque or b in self._opaque
+            if is_opaque and op in _ON_PROBES and _at_probes(_remainder, a, b).any():
+                return self.opaque(op, a, b)  # made-up probes say nothing of how it rounds
+            result = self._results[step] = self._interned(_at_probes(*step), step)
+            if is_opaque and isinstance(result, Size) and result.definition is step:
+                self._opaque.add(result)
         return result
 
     def opaque(self, op: Operation, a: int, b: int) -> int:
@@ -157,6 +167,7 @@ class Tape:
             probes = self._random.integers(2, 1000, len(_at_probes(operator.add, a, b)))
             probes[0] = op(typical(a), typical(b))
             self._results[step] = self._interned(probes, step)
+            self._opaque.add(self._results[step])
         return self._results[step]
 
     def require(self, op: Operation, a: int, b: int, answer: int) -> None:
@@ -185,7 +196,9 @@ class Tape:
 
 
 def _at_probes(op: Operation, a: int, b: int) -> Any:
-    return _ON_PROBES.get(op, op)(*[x.probes if isinstance(x, Size) else x for x in (a, b)])
+    function: Callable[..., Any] = _ON_PROBES.get(op, op)
+    with np.errstate(all="ignore"):
+        return function(*[x.probes if isinstance(x, Size) else x for x in (a, b)])
 
 
 class Binding:

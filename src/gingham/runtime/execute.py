@@ -42,7 +42,7 @@ def _announce(graph: Graph, device: Device) -> None:
         settings.notify(f"{len(graph.nodes)} ops go to {device.id} ({device.name})")
 
 
-_eager_templates = Templates(_compile_eager, CACHED_EAGER_PROGRAMS)
+_eager_templates = Templates(_compile_eager, CACHED_EAGER_PROGRAMS, is_eager=True)
 
 
 def run_eagerly(graph: Graph, device: Device, arguments: Sequence[Storage]) -> Sequence[Storage]:

@@ -1,123 +1,181 @@
-"""Templates: one compiled program for all the graphs that differ only in their constants.
+"""Templates: one compiled program for all the graphs that differ only in sizes and constants.
 
-A Python number is a constant of the graph that it appears in, and the compiler folds it into the
-kernels. A learning rate or a threshold that changes would then compile at every step. So once a
-constant has had two values, it is lifted out of the graph and passed as data. The others stay.
+A graph's shapes and Python numbers are compiled into its kernels. A length, an offset or a learning
+rate that changes would then compile at every step. So whatever has had two values is left open: a
+constant is passed as data, and a number becomes a `Size`, which kernels take as an argument. The
+rest stays fixed. Each new shape is still traced, so Python may do with it what it likes.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import itertools
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gingham.backends.device import Device, Executable
-from gingham.compiler.passes.simplify import simplify
-from gingham.graph.affine import each_index
-from gingham.graph.contraction import view
-from gingham.graph.control import bodies, with_bodies
-from gingham.graph.dtypes import DType
-from gingham.graph.movement import Reshape
-from gingham.graph.node import Constant, Graph, Input, Node, Type
+from gingham import settings
+from gingham.backends.device import Device, Executable, Storage
+from gingham.graph.node import Graph
+from gingham.graph.sizes import Binding, Size, typical
+from gingham.runtime.formulas import REACH, Formulas
+from gingham.runtime.skeleton import Skeleton
 from gingham.support.locks import Lock
+from gingham.support.sized_cache import SizedCache
 
 Compile: TypeAlias = Callable[[Graph, Device, Mapping[int, int]], Executable]
-_NO_BODY = Graph((), ())
+
+MOST_BYTES = 512 << 20  # of the templates of one function
+NODE_BYTES = 1000  # about, with its share of a plan and of machine code
+MOST_SAMPLES, MOST_TEMPLATES = 6, 32  # of one skeleton
+EAGER_PATIENCE = 8  # shapes. One op serves many layers, none of whose shapes need ever change
+LEAST_TUNED = 1 << 12  # elements; below this, a schedule hardly matters
+# A shape gets kernels of its own after so many runs: the first number if they are most of all runs.
+HOLDS_AFTER, RECURS_AFTER = 200, 2000
 
 
 class _Template(NamedTuple):
-    executable: Executable  # its last arguments hold the lifted constants, one for each dtype
-    values: Sequence[bytes]  # of the constants that it was compiled with
-    lifted: frozenset[int]
+    """A compiled program, and the graphs that it serves."""
+
+    sample: Skeleton
+    formulas: Formulas | None  # None if it serves only the sample's shapes
+    lifted: Mapping[int, int]  # as for `Skeleton.general`
+    bind: Callable[[Binding], Executable]
+
+    def executable(self, graph: Skeleton, device: Device) -> Executable | None:
+        """The program for this graph, or None if the template does not serve it."""
+        if self.formulas:
+            value = self.formulas.binding(graph.numbers)
+        else:
+            value = Binding() if graph.numbers == self.sample.numbers else None
+        lifted, data = self.lifted, graph.data
+        expected = [data[lifted[n]] if n in lifted else x for n, x in enumerate(self.sample.data)]
+        if not value or data != expected:
+            return None
+        run, tables = self.bind(value), graph.tables(lifted).items()
+        given = [device.upload(np.frombuffer(table, dtype)) for dtype, table in tables]
+        return (lambda arguments: run([*arguments, *given])) if given else run
+
+
+class _Family:
+    """The templates of one skeleton, newest first."""
+
+    def __init__(self) -> None:
+        self.templates: deque[_Template] = deque(maxlen=MOST_TEMPLATES)
+        self.runs = 0  # of those with sizes
+        self.takes_sizes = True
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weight(x.sample.nodes, x.sample.data) for x in self.templates)
+
+
+def weight(nodes: Sequence[object], constants: Sequence[bytes] = ()) -> int:
+    """The bytes that a graph and its compiled program take, about."""
+    return NODE_BYTES * len(nodes) + sum(map(len, constants))
 
 
 class Templates:
-    """An LRU cache of compiled programs, keyed by a graph's structure without its constants."""
+    """A cache of compiled programs, for at most `capacity` skeletons."""
 
-    def __init__(self, compile: Compile, capacity: int) -> None:
-        self._compile, self._capacity, self._lock = compile, capacity, Lock()
-        self._templates: OrderedDict[Hashable, _Template] = OrderedDict()
+    def __init__(self, compile: Compile, capacity: int, *, is_eager: bool = False) -> None:
+        self._compile, self._is_eager, self._lock = compile, is_eager, Lock()
+        self._families = SizedCache[Hashable, _Family](
+            MOST_BYTES,
+            lambda family: max(family.nbytes, MOST_BYTES // capacity),
+            "Programs are being compiled again and again, since more are in use than can be kept. "
+            "Keep to fewer shapes, or pad to a few of them.",
+        )
+        self.compiles = 0
 
     def executable(self, graph: Graph, device: Device, donations: Mapping[int, int]) -> Executable:
-        graph = simplify(graph)  # so that arithmetic on constants is NumPy's, lifted or not
-        constants: dict[Node, int] = {}
-        key = _skeleton(graph, constants), device, tuple(donations.items())
-        values = [*map(_data, constants)]
+        skeleton = Skeleton(graph)
+        key = skeleton.key, device, tuple(donations.items())
         with self._lock:
-            template = self._templates.pop(key, None)
-        lifted = frozenset[int]()
-        if template:
-            lifted = template.lifted | {n for n, x in enumerate(values) if x != template.values[n]}
-        tables: dict[DType, list[Node]] = {}
-        for node in (node for node, n in constants.items() if n in lifted):
-            tables.setdefault(node.dtype, []).append(node)
-        if not template or lifted != template.lifted:
-            general = _Lifting(tables.values()).of(graph) if lifted else graph
-            template = _Template(self._compile(general, device, donations), values, lifted)
-        with self._lock:
-            self._templates[key] = template
-            if len(self._templates) > self._capacity:
-                self._templates.popitem(last=False)
+            family = self._families.get(key) or _Family()
+            for template in family.templates:
+                if run := template.executable(skeleton, device):
+                    break
+            else:
+                template = self._template(family, skeleton, device, donations)
+                family.templates.appendleft(template)
+                self._families.put(key, family)
+                self.compiles += 1
+                run = template.executable(skeleton, device)
+        assert run
+        if not template.formulas:
+            return run
+        return _until_it_holds(run, family, lambda: self._compile(graph, device, donations))
 
-        run = template.executable
-        data = [
-            device.upload(np.frombuffer(b"".join(map(_data, nodes)), dtype))
-            for dtype, nodes in tables.items()
-        ]
-        return (lambda arguments: run([*arguments, *data])) if data else run
+    def _template(
+        self, family: _Family, graph: Skeleton, device: Device, donations: Mapping[int, int]
+    ) -> _Template:
+        """A template for the graph, which leaves open all that has changed in its family."""
+        earlier = [x.sample for x in family.templates]
+        samples = [graph, *earlier[:MOST_SAMPLES]]
+        is_patient = self._is_eager and len(earlier) < EAGER_PATIENCE
+        if (
+            family.takes_sizes
+            and not is_patient
+            and any(x.numbers != graph.numbers for x in samples)
+        ):
+            if template := self._sized(samples, device, donations):
+                return template
+            family.takes_sizes = False
+        lifted = _changing_constants([graph, *[x for x in earlier if x.numbers == graph.numbers]])
+        general = graph.general(graph.numbers, lifted) if lifted else graph.graph
+        run = self._compile(general, device, donations)
+        return _Template(graph, None, lifted, lambda _: run)
+
+    def _sized(
+        self, samples: Sequence[Skeleton], device: Device, donations: Mapping[int, int]
+    ) -> _Template | None:
+        """A template with sizes, or None if some part of the compiler needs their values."""
+        try:
+            formulas, lifted = Formulas(samples), _changing_constants(samples)
+            general = samples[0].general(formulas.numbers, lifted)
+            _keep_to_size_class(general)
+            bind = device.compile_sized(general, donations, is_eager=self._is_eager)
+        except Exception as error:  # a real fault will show again, when the shape is compiled alone
+            if settings.debug() >= settings.Debug.PLACEMENT:
+                settings.notify(f"each shape is compiled by itself, because of {error!r}")
+            return None
+        is_served = bind and formulas.binding(samples[0].numbers)
+        return _Template(samples[0], formulas, lifted, bind) if bind and is_served else None
 
 
-def _data(node: Node) -> bytes:
-    assert isinstance(node.op, Constant)
-    return node.op.data
+def _changing_constants(samples: Sequence[Skeleton]) -> dict[int, int]:
+    """The constants that have changed, each with the first that has always equalled it."""
+    firsts: dict[Hashable, int] = {}
+    lifted = {}
+    for n, nodes in enumerate(zip(*[x.constants for x in samples], strict=True)):
+        if len({*(history := tuple(x.op for x in nodes))}) > 1:
+            lifted[n] = firsts.setdefault(history, n)
+    return lifted
 
 
-def _skeleton(graph: Graph, constants: dict[Node, int]) -> Hashable:
-    """The graph's structure without its constants' values. They are numbered in `constants`."""
-
-    def describe(node: Node) -> Hashable:
-        if isinstance(node.op, Constant):
-            return node.type, constants.setdefault(node, len(constants))
-        if inner := tuple(_skeleton(body, constants) for body in bodies(node)):
-            return with_bodies(node, [_NO_BODY] * len(inner)), inner
-        return node.op
-
-    place = {node: at for at, node in enumerate((*graph.inputs, *graph.nodes))}
-    steps = tuple((describe(node), *[place[x] for x in node.inputs]) for node in graph.nodes)
-    return tuple(x.type for x in graph.inputs), steps, tuple(place[y] for y in graph.outputs)
+def _keep_to_size_class(graph: Graph) -> None:
+    """Leaves out the shapes that are too far from the typical one to suit its schedules."""
+    sizes = (x.size for x in itertools.chain(graph.inputs, graph.nodes) if isinstance(x.size, Size))
+    if isinstance(largest := max(sizes, key=typical, default=0), Size):
+        largest.keep_between(
+            largest.typical // (2 * REACH) * (largest.typical > 2 * REACH * LEAST_TUNED),
+            max(largest.typical, LEAST_TUNED) * REACH,
+        )
 
 
-class _Lifting:
-    """Gives a graph, and each loop and branch in it, one more input for each table of constants."""
+def _until_it_holds(
+    run: Executable, family: _Family, specialise: Callable[[], Executable]
+) -> Executable:
+    """`run`, until its shape has come so often that it repays kernels of its own."""
+    runs, own = 0, None
 
-    def __init__(self, tables: Collection[Sequence[Node]]) -> None:
-        self._types = [Type((sum(x.size for x in nodes),), nodes[0].dtype) for nodes in tables]
-        self._places = {
-            node: (table, sum(x.size for x in nodes[:n]))
-            for table, nodes in enumerate(tables)
-            for n, node in enumerate(nodes)
-        }
-        # By inputs. A scan's body shares nodes with its gradient's, and must still do so.
-        self._scopes: dict[Hashable, tuple[list[Node], dict[Node, Node]]] = {}
+    def counted(arguments: Sequence[Storage]) -> Sequence[Storage]:
+        nonlocal runs, own
+        runs, family.runs = runs + 1, family.runs + 1
+        if not own and runs >= HOLDS_AFTER and (2 * runs > family.runs or runs >= RECURS_AFTER):
+            own = specialise()
+        return (own or run)(arguments)
 
-    def of(self, graph: Graph) -> Graph:
-        fresh = [Input(contents)() for contents in self._types]
-        tables, made = self._scopes.setdefault(graph.inputs, (fresh, {}))
-
-        def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
-            if node not in made:
-                made[node] = self._node(node, inputs, tables)
-            return made[node]
-
-        return Graph((*graph.inputs, *tables), graph.rewrite(rule).outputs)
-
-    def _node(self, node: Node, inputs: tuple[Node, ...], tables: Sequence[Node]) -> Node:
-        if node in self._places:
-            table, start = self._places[node]
-            (index,) = each_index(1)
-            return Reshape(node.shape)(view(tables[table], (node.size,), [index + start]))
-        if inner := [*map(self.of, bodies(node))]:
-            return with_bodies(node, inner)(*inputs, *tables)
-        return Node(node.op, inputs, node.type)
+    return counted

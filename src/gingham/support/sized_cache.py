@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
+
+from gingham.support.callers import warn_user
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -54,4 +55,4 @@ class SizedCache(Generic[K, V]):
             del self._evicted[hash(key)]
             self._returns += 1
             if self._returns == TOLERATED_RETURNS:
-                warnings.warn(self._complaint, RecompilationWarning, stacklevel=2)
+                warn_user(self._complaint, RecompilationWarning)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -12,11 +10,13 @@ import numpy as np
 
 from gingham import settings
 from gingham.backends.device import Device, DeviceError, Executable, Storage
-from gingham.graph.node import Graph, Type
+from gingham.graph.node import Constant, Graph, Type
 from gingham.runtime import choice, execute
-from gingham.runtime.templates import Templates
+from gingham.runtime.templates import Templates, weight
+from gingham.support.callers import warn_user
 from gingham.support.locks import Lock
 from gingham.support.sized_cache import RecompilationWarning as RecompilationWarning
+from gingham.support.sized_cache import SizedCache
 from gingham.tracing import loans, trace, trees
 from gingham.tracing.cell import Variable
 from gingham.tracing.conversion import as_tensor, borrow
@@ -26,7 +26,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Signature = tuple[trees.Frame, tuple[Type, ...]]
 
-CACHED_SIGNATURES = 32
+CACHED_SIGNATURES = 32  # skeletons of one function
+CACHED_BYTES = 1 << 30  # of one function's traces
+LEAST_TRACE_BYTES = 1 << 20  # so that a number that never repeats leaves few traces
 SIGNATURES_BEFORE_WARNING = 8
 # A variable among the arguments stays itself, so that the function can assign it.
 _ARGUMENTS = (Tensor, np.ndarray, np.generic)
@@ -39,7 +41,7 @@ class Program:
     def __init__(
         self, function: Callable[..., Any], signature: Signature, templates: Templates | None = None
     ) -> None:
-        """Traces that differ only in their numbers share machine code through `templates`."""
+        """Traces that differ only in sizes and numbers share machine code through `templates`."""
         frame, types = signature
         with trace.Trace(reused=True) as recording:
             parameters = [recording.parameter(contents) for contents in types]
@@ -77,6 +79,12 @@ class Program:
         results = loans.borrowing(*self._loan, run)[len(self._written) :]
         return self._frame.fill(map(Tensor, self._results, results))
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that it keeps, about. What it has captured may be kept by others too."""
+        constants = [x.op.data for x in self.graph.nodes if isinstance(x.op, Constant)]
+        return max(LEAST_TRACE_BYTES, weight(self.graph.nodes, constants))
+
     def _compile(self, device: Device) -> Executable:
         """The executable for `device`, compiled on the first call."""
         refuse_other_devices(self._devices_asked_for, device)
@@ -101,18 +109,23 @@ class jit(Generic[P, R]):
     """Compile `function` as one program, once for each signature of its arguments.
 
     Tensors and arrays count by shape and dtype. Any other argument, such as a Python number, is a
-    constant of the trace. Python's side effects happen only while the function is traced. A number
-    that changes is traced again each time, but compiled again only once, as data.
+    constant of the trace. Python's side effects happen only while the function is traced. Each new
+    shape or number is traced again, but once one has changed, one program serves a range of them.
     """
 
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._programs: OrderedDict[Signature, Program] = OrderedDict()
+        self._programs = SizedCache[Signature, Program](
+            CACHED_BYTES,
+            lambda program: program.nbytes,
+            f"{self._name} is being traced again and again, since it has met more shapes and "
+            "numbers than can be kept. Pad to fewer shapes, and pass numbers that vary as arrays.",
+        )
         self._latest: tuple[Signature, Program] | None = None  # a loop's calls are all alike
         self._templates = Templates(execute.compile_graph, CACHED_SIGNATURES)
-        self._traces, self._lock = 0, Lock()
+        self._new_numbers, self._has_warned, self._lock = 0, False, Lock()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -132,42 +145,38 @@ class jit(Generic[P, R]):
     def _program(self, signature: Signature, frame: trees.Frame) -> Program:
         """The program for a signature, from the cache or newly traced."""
         try:
-            program = self._programs.get(signature)
+            hash(signature)
         except TypeError as error:
             raise TypeError(
                 f"{self._name} was given an argument that is neither an array nor a constant "
                 f"that can be hashed ({error}). Pass a tensor, or close over the object."
             ) from None
         with self._lock:
-            program = program or self._programs.get(signature)  # another thread may have traced it
-            if program is None:
+            if (program := self._programs.get(signature)) is None:
                 self._explain(signature)
                 program = self._trace((frame, signature[1]))
-            self._programs[signature] = program
-            self._programs.move_to_end(signature)
-            if len(self._programs) > CACHED_SIGNATURES:
-                self._programs.popitem(last=False)
+                self._programs.put(signature, program)
         return program
 
     def _trace(self, signature: Signature) -> Program:
-        """A new program. With numbers among its arguments, it may share code with earlier ones."""
-        return Program(self._function, signature, self._templates if signature[0].others else None)
+        return Program(self._function, signature, self._templates)
 
     def _explain(self, signature: Signature) -> None:
-        """Counts a new trace, and says why it was needed: in a warning once there are many."""
-        self._traces += 1
-        if not self._programs:
+        """Says why a new trace is needed: in a warning, once many could have been spared."""
+        if self._latest is None or self._latest[0] == signature:
             return
-        change = _difference(next(reversed(self._programs)), signature)
-        if self._traces == SIGNATURES_BEFORE_WARNING:
-            warnings.warn(
-                f"{self._name} has been compiled {self._traces} times, now because {change}. "
+        self._new_numbers += self._latest[0][1] == signature[1]
+        count = max(self._new_numbers + 1, self._templates.compiles)
+        change = _difference(self._latest[0], signature)
+        if count >= SIGNATURES_BEFORE_WARNING and not self._has_warned:
+            self._has_warned = True
+            warn_user(
+                f"{self._name} has been compiled {count} times, now because {change}. "
                 "Keep to a few shapes, and pass numbers that vary as arrays.",
                 RecompilationWarning,
-                stacklevel=4,
             )
         elif settings.debug() >= settings.Debug.PLACEMENT:
-            settings.notify(f"{self._name} is compiled again because {change}")
+            settings.notify(f"{self._name} is traced again because {change}")
 
 
 def _by_identity(frame: trees.Frame) -> trees.Frame:

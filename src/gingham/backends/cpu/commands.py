@@ -56,16 +56,21 @@ class NativeKernel(NamedTuple):
     threads: int
     cycles: int  # an estimate of the time that it takes
     schedule: str
+    arguments: tuple[int, ...]
 
 
 class Commands:
     """A plan as an array of commands for `runner.ll`, and the stops at which Python acts."""
 
     def __init__(
-        self, plan: Plan, kernels: Mapping[AnyKernel, NativeKernel], stops_at_launches: bool
+        self,
+        plan: Plan,
+        kernels: Mapping[AnyKernel, NativeKernel],
+        hosts: Mapping[Buffer, Buffer] | None,
+        stops_at_launches: bool,
     ) -> None:
         self._kernels, self._stops_at_launches = kernels, stops_at_launches
-        self._offsets, self.arena_bytes = memory.arena(plan, CACHE_LINE)
+        self._offsets, self.arena_bytes = memory.arena(plan, CACHE_LINE, hosts)
         given = dict.fromkeys((*plan.inputs, *plan.outputs))
         self._entries: dict[object, int] = {x: FIRST_BUFFER + n for n, x in enumerate(given)}
         self._rows: list[list[int]] = []
@@ -142,7 +147,7 @@ class Commands:
     def _write(self, steps: Sequence[Step]) -> None:
         for step in steps:
             match step:
-                case Launch():
+                case Launch(kernel) if self._kernels[kernel].groups:
                     self._launch(step)
                 case Loop() if step.length:
                     self._loop(step)
@@ -166,6 +171,7 @@ class Commands:
         for buffer, offset in launch.slots:
             entry, start = self.locate(buffer)
             self._slots += [entry, start + offset * buffer.type.dtype.itemsize]
+        self._slots += kernel.arguments
         if self._stops_at_launches:
             self.stops[self._add(Code.STOP)] = launch
 

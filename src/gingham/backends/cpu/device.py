@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from gingham import activity, settings
 from gingham.backends.cpu import machine, native
@@ -16,14 +17,28 @@ from gingham.backends.cpu.program import CpuProgram
 from gingham.backends.device import Executable, HostDevice
 from gingham.compiler import pipeline
 from gingham.compiler.kernel.ir import AnyKernel
+from gingham.compiler.plan import memory
+from gingham.compiler.plan.instances import Instance
 from gingham.compiler.plan.steps import Plan
 from gingham.compiler.render.llvm.printer import render
 from gingham.compiler.schedule.cpu.target import CpuTarget
 from gingham.graph.node import Graph
+from gingham.graph.sizes import STATIC, Binding, has_sizes, typical
 from gingham.support.locks import Lock
 
 THREAD_CYCLES = 6_000  # the least work that repays handing it to one more thread
 GRAIN_CYCLES = 20_000  # enough to hide the cost of taking a share
+
+
+class _Compiled(NamedTuple):
+    """A kernel's machine code, and what its schedule said of it."""
+
+    code: native.MachineCode
+    groups: int
+    cycles: float  # of each, for the typical shape
+    schedule: str
+    arguments: tuple[int, ...] = ()
+    work: int = 1  # the cycles of all groups grow in proportion to this
 
 
 class CpuDevice(HostDevice):
@@ -56,28 +71,71 @@ class CpuDevice(HostDevice):
     def compile_eager(self, graph: Graph) -> Executable:
         return self.load(pipeline.make_plan(graph, {}, self.target))
 
+    def compile_sized(
+        self, graph: Graph, donations: Mapping[int, int], *, is_eager: bool
+    ) -> Callable[[Binding], Executable]:
+        plan = pipeline.make_plan(graph, donations, self.target)
+        compiled = self._compiled(plan, has_sizes)
+        hosts = memory.in_place(plan, memory.lifetimes(plan))
+
+        def bind(value: Binding) -> CpuProgram:
+            instance = Instance(plan, value)
+            kernels = {x: self._threaded(code, value) for x, code in compiled.items()}
+            own_hosts = {instance[guest]: instance[host] for guest, host in hosts.items()}
+            program = CpuProgram(self, instance.plan, kernels, own_hosts)
+            if not is_eager:
+                self.arena.reserve(program, program.arena_bytes)
+            return program
+
+        return bind
+
     def load(self, plan: Plan) -> CpuProgram:
         """The executable of a plan that was made for `self.target`."""
-        activity.count(compiles=1)
+        compiled = self._compiled(plan, lambda kernel: False)
+        return CpuProgram(self, plan, {x: self._threaded(code) for x, code in compiled.items()})
+
+    def _compiled(
+        self, plan: Plan, is_sized: Callable[[AnyKernel], bool]
+    ) -> dict[AnyKernel, _Compiled]:
+        """A kernel with sizes is known by its text, since a size means nothing in another plan."""
         kernels = dict.fromkeys(launch.kernel for launch in plan.launches)
-        codes = native.load(
-            {(x, x.gemm and self.threads): partial(self.source, x) for x in kernels}, self.machine
-        )
-        if settings.debug() >= settings.Debug.SOURCE:
-            for kernel in kernels:
-                text, (*_, description) = self.source(kernel)
-                settings.notify(f"kernel ({description}) {kernel}\n{text}")
-        return CpuProgram(self, plan, dict(zip(kernels, map(self._threaded, codes), strict=True)))
+        sized = {x: self.target.schedule(x, self.threads) for x in kernels if is_sized(x)}
+        keys: dict[AnyKernel, Hashable] = {x: (x, x.gemm and self.threads) for x in kernels}
+        keys |= {x: pipeline.to_source(x, how.function, render) for x, how in sized.items()}
+
+        def generate(x: AnyKernel) -> tuple[str, Any]:
+            return (str(keys[x]), None) if x in sized else self.source(x)
+
+        sources = {key: partial(generate, x) for x, key in keys.items()}
+        codes = dict(zip(sources, native.load(sources, self.machine), strict=True))
+        activity.count(compiles=1)
+        compiled = {}
+        for x, key in keys.items():
+            if how := sized.get(x):
+                arguments, work = (*how.function.arguments.values(),), _work(x)
+                compiled[x] = _Compiled(codes[key], *how[1:], arguments, work)
+            else:
+                compiled[x] = _Compiled(codes[key], *codes[key].notes)
+            if settings.debug() >= settings.Debug.SOURCE:
+                settings.notify(f"kernel ({compiled[x].schedule}) {x}\n{generate(x)[0]}")
+        return compiled
 
     def source(self, kernel: AnyKernel) -> tuple[str, tuple[int, float, str]]:
         """The kernel's LLVM text; and its work-groups, the cycles of each, and its schedule."""
         scheduled = self.target.schedule(kernel, self.threads)
         return pipeline.to_source(kernel, scheduled.function, render), scheduled[1:]
 
-    def _threaded(self, code: native.MachineCode) -> NativeKernel:
+    def _threaded(self, kernel: _Compiled, value: Binding = STATIC) -> NativeKernel:
         """A compiled kernel, with its work-groups divided among as many threads as pay off."""
-        groups, cycles, schedule = code.notes
-        threads = max(1, min(self.threads, groups, int(groups * cycles / THREAD_CYCLES)))
+        groups, growth = value(kernel.groups), value(kernel.work) / max(1, typical(kernel.work))
+        total = max(1.0, typical(kernel.groups) * kernel.cycles * growth)
+        threads = max(1, min(self.threads, groups, int(total / THREAD_CYCLES)))
         share = math.ceil(groups / threads)
-        grain = min(share, max(math.ceil(GRAIN_CYCLES / cycles), share // 32))
-        return NativeKernel(code, groups, grain, threads, int(groups * cycles / threads), schedule)
+        grain = min(share, max(math.ceil(GRAIN_CYCLES * groups / total), share // 32))
+        arguments = tuple(map(value, kernel.arguments))
+        cycles = int(total / threads)
+        return NativeKernel(kernel.code, groups, grain, threads, cycles, kernel.schedule, arguments)
+
+
+def _work(kernel: AnyKernel) -> int:
+    return sum(stage.points for stage in kernel.stages) or kernel.arithmetic

@@ -21,6 +21,7 @@ from gingham.compiler.kernel.ir import AnyKernel
 from gingham.compiler.plan.steps import Buffer, HostStep, Launch, Plan
 from gingham.graph.dtypes import UINT8, Array
 from gingham.graph.node import Type
+from gingham.graph.sizes import typical
 from gingham.support.locks import Lock
 
 Table: TypeAlias = "ctypes.Array[ctypes.c_int64]"  # the addresses that one run uses
@@ -41,11 +42,16 @@ class CpuProgram:
     """The executable of a plan on the cpu device."""
 
     def __init__(
-        self, device: SharedState, plan: Plan, kernels: Mapping[AnyKernel, NativeKernel]
+        self,
+        device: SharedState,
+        plan: Plan,
+        kernels: Mapping[AnyKernel, NativeKernel],
+        hosts: Mapping[Buffer, Buffer] | None = None,
     ) -> None:
-        self._device, self.plan, self._kernels = device, plan, kernels
+        """`hosts` is as for `memory.arena`."""
+        self._device, self.plan, self._kernels, self._hosts = device, plan, kernels, hosts
         self._is_logged = settings.debug() >= settings.Debug.KERNELS
-        self._commands = Commands(plan, kernels, stops_at_launches=False)
+        self._commands = Commands(plan, kernels, hosts, stops_at_launches=False)
         self.arena_bytes = self._commands.arena_bytes
         self._table = (ctypes.c_int64 * self._commands.table_size)()
         self._constants = []
@@ -59,7 +65,7 @@ class CpuProgram:
     @cached_property
     def _timed_commands(self) -> Commands:
         """The same commands with a stop after each launch. They use the same table."""
-        return Commands(self.plan, self._kernels, stops_at_launches=True)
+        return Commands(self.plan, self._kernels, self._hosts, stops_at_launches=True)
 
     def __call__(self, arguments: Sequence[Storage]) -> Sequence[Storage]:
         device = self._device
@@ -102,7 +108,7 @@ class CpuProgram:
                     position = self._run(commands, table, position + 1)
 
     def _report(self, kernel: AnyKernel, origin: str, seconds: float) -> None:
-        activity.report_launch(seconds, kernel.arithmetic, origin)
+        activity.report_launch(seconds, typical(kernel.arithmetic), origin)
         if self._is_logged:
             schedule = self._kernels[kernel].schedule
             box = ", ".join(

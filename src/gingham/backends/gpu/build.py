@@ -23,6 +23,7 @@ from gingham.compiler.schedule.gpu import dispatch
 from gingham.compiler.schedule.gpu.dispatch import Dispatch, Schedule
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.graph.dtypes import DType
+from gingham.graph.sizes import Binding, has_sizes
 
 BATCH = 32  # shaders built at a go: each build may have a fixed cost, but progress should show
 KEPT_PROGRAMS = 256  # of those that serve any shape, after their last use
@@ -52,6 +53,13 @@ class Built(NamedTuple):
 
     shader: Shader
     program: Any  # the API's
+
+    def bound(self, kernel: AnyKernel, limits: Limits, value: Binding) -> Built:
+        """The same, with the arguments and dispatches of one shape."""
+        source, schedule, sizes, dispatches = self.shader
+        if has_sizes((dispatches, dispatch.work(kernel))):
+            dispatches = dispatch.divided(kernel, schedule, dispatches[0].groups, limits, value)
+        return Built(Shader(source, schedule, tuple(map(value, sizes)), dispatches), self.program)
 
 
 def name_of(shader: Shader) -> str:
@@ -124,6 +132,8 @@ class Builder(ABC):
         function, dispatches = dispatch.write(
             kernel, schedule, limits, any_shape=any_shape, unaligned=unaligned
         )
+        if 2 * len(function.buffers) + len(function.arguments) >= limits.most_arguments:
+            raise DeviceError(f"{self._queue.id} cannot give a kernel so many sizes.")
         source = pipeline.to_source(kernel, function, self._render)
         return Shader(source, schedule, tuple(function.arguments.values()), dispatches)
 

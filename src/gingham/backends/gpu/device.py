@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gingham.backends.device import Executable, Storage
 from gingham.backends.driven import DrivenDevice
@@ -11,6 +11,7 @@ from gingham.backends.gpu.session import Session
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.graph.dtypes import Array
 from gingham.graph.node import Graph
+from gingham.graph.sizes import Binding
 from gingham.support.locks import Lock
 
 _opening = Lock()
@@ -36,3 +37,8 @@ class GpuDevice(DrivenDevice):
 
     def compile(self, graph: Graph, donations: Mapping[int, int]) -> Executable:
         return self.session.compile(graph, donations)
+
+    def compile_sized(
+        self, graph: Graph, donations: Mapping[int, int], *, is_eager: bool
+    ) -> Callable[[Binding], Executable]:
+        return self.session.compile_sized(graph, donations)

@@ -7,6 +7,7 @@ pool keeps only as much as the programs that are alive will ask for again.
 from __future__ import annotations
 
 import itertools
+import math
 import sys
 import threading
 import weakref
@@ -86,8 +87,11 @@ class MemoryPool:
         step = max(64, 1 << max(size.bit_length() - 5, 0))
         return min(max(size + -size % step, step), max(size, self.queue.largest_allocation))
 
-    def take(self, sizes: Sequence[int]) -> list[Block]:
-        """Allocate a block of each `rounded` size, or none at all if memory runs out."""
+    def take(self, sizes: Sequence[int], roomy_from: int | None = None) -> list[Block]:
+        """Allocate a block of each `rounded` size, or none at all if memory runs out.
+
+        With `roomy_from`, an idle block may be twice too large, and from that one on, any larger.
+        """
         with self._lock:
             self._collect()
             found = [self._reuse(size) for size in sizes]
@@ -97,6 +101,10 @@ class MemoryPool:
                         self._returned.extend(reversed(self._parked.pop(program, [])))
                     self._collect()
                     found = [x or self._reuse(n) for x, n in zip(found, sizes, strict=True)]
+                for n, size in enumerate(sizes if roomy_from is not None else ()):
+                    most = 2 * size if n < (roomy_from or 0) else math.inf
+                    fitting = (x for x in self._idle if size <= x <= most)
+                    found[n] = found[n] or self._reuse(min(fitting, default=size))
                 missing = [size for size, block in zip(sizes, found, strict=True) if not block]
                 if missing:
                     self._make_room(missing, sum(sizes))

@@ -43,6 +43,7 @@ from gingham.compiler.plan.steps import (
 from gingham.compiler.schedule.gpu import dispatch
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.graph.dtypes import Array
+from gingham.graph.sizes import STATIC, Binding
 
 MOST_EAGER_LAUNCHES = 4  # such programs outlive any model, so no memory is kept for them
 
@@ -86,7 +87,9 @@ class GpuProgram:
         pool: MemoryPool,
         builder: Builder,
         built: Mapping[AnyKernel, Built],
+        value: Binding = STATIC,
     ) -> None:
+        self._value = value
         self._device, self._plan, self._pool, self._queue = device, plan, pool, pool.queue
         self._most_work, self._built = limits.launch_work, built
         self._is_logged = settings.debug() >= settings.Debug.KERNELS
@@ -137,7 +140,7 @@ class GpuProgram:
             match step:
                 case Launch():
                     least = self._most_work // self._queue.most_launches
-                    work = max(dispatch.work(step.kernel) // len(calls), least)
+                    work = max(self._value(dispatch.work(step.kernel)) // max(1, len(calls)), least)
                     for call in calls:
                         if batch.calls and batch.work + work > self._most_work:
                             yield batch
@@ -173,7 +176,9 @@ class GpuProgram:
         device, pool, count = self._device, self._pool, len(self._new)
         scratch = pool.unpark(self)
         try:
-            taken = pool.take(self._sizes[:count] if scratch else self._sizes)
+            # The shapes of one program take turns, so a small one uses the blocks of a larger.
+            roomy_from = None if self._value is STATIC else count
+            taken = pool.take(self._sizes[:count] if scratch else self._sizes, roomy_from)
             scratch += taken[count:]
             pairs = zip(taken[:count], self._new_bytes, strict=True)
             run.new = [DeviceStorage(device, pool, *x) for x in pairs]
@@ -268,11 +273,11 @@ class GpuProgram:
             self._launch(run, batch)
         self._queue.wait(self._queue.flush())
         seconds, shader = time.perf_counter() - began, self._built[launch.kernel].shader
-        activity.report_launch(seconds, launch.kernel.arithmetic, launch.origin)
+        activity.report_launch(seconds, self._value(launch.kernel.arithmetic), launch.origin)
         if self._is_logged:
             settings.notify(
                 f"{self._device.id} {seconds * 1e3:8.3f} ms {name_of(shader)} "
-                f"{launch.kernel.stages[0].extents}, {shader.schedule}"
+                f"{', '.join(str(x.extents) for x in launch.kernel.stages[:1])}, {shader.schedule}"
                 f"{launch.origin and f': {launch.origin}'}"
             )
 

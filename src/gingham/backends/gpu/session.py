@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gingham.backends.device import Executable, Storage
 from gingham.backends.driven import DrivenDevice
@@ -14,11 +14,13 @@ from gingham.backends.gpu.program import GpuProgram
 from gingham.backends.gpu.queue import Queue
 from gingham.backends.gpu.tuning import Tuner
 from gingham.compiler.pipeline import make_plan
+from gingham.compiler.plan.instances import Instance
 from gingham.compiler.plan.steps import Plan
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.compiler.schedule.gpu.target import GpuTarget
 from gingham.graph.dtypes import Array
 from gingham.graph.node import Graph
+from gingham.graph.sizes import Binding
 
 
 class Session:
@@ -39,6 +41,25 @@ class Session:
 
     def compile(self, graph: Graph, donations: Mapping[int, int]) -> Executable:
         return self.load(make_plan(graph, donations, GpuTarget.of(self._limits)))
+
+    def compile_sized(
+        self, graph: Graph, donations: Mapping[int, int]
+    ) -> Callable[[Binding], Executable]:
+        device, limits = self._device, self._limits
+        plan = make_plan(graph, donations, GpuTarget.of(limits))
+        with self.queue.lock, self.queue:
+            built = self._builder.build(plan, {})
+
+        def bind(value: Binding) -> Executable:
+            instance = Instance(plan, value).plan
+            bound = {x: built[x].bound(x, limits, value) for x in built}
+            with self.queue.lock, self.queue:
+                program = GpuProgram(
+                    device, limits, instance, self.pool, self._builder, bound, value
+                )
+            return advice.watching(program, instance, device, value)
+
+        return bind
 
     def load(self, plan: Plan) -> Executable:
         """The executable of a plan that was made for this device's limits."""

@@ -75,8 +75,8 @@ def _thread_families(kernel: Kernel, limits: Limits) -> list[list[Schedule]]:
 
 
 def _is_tunable(kernel: Kernel) -> bool:
-    """Whether a kernel is large enough to tune, and no address or extent depends on its data."""
-    is_plain = not kernel.length and all(x.shift is None for x in kernel.accesses)
+    """Whether a kernel is large enough to tune, and no address depends on its data."""
+    is_plain = all(x.shift is None for x in kernel.accesses)
     return is_plain and dispatch.work(kernel) >= LEAST_WORK
 
 

@@ -9,6 +9,7 @@ from gingham.compiler.kernel.builder import reindexed
 from gingham.compiler.kernel.ir import Kernel, expression
 from gingham.graph.affine import Affine
 from gingham.graph.dtypes import Shape
+from gingham.graph.sizes import typical
 
 
 def coalesced(kernel: Kernel) -> Kernel:
@@ -20,16 +21,14 @@ def coalesced(kernel: Kernel) -> Kernel:
         kernel.loads, key=lambda x: sum(i in serial for i in x.offset.indices), default=None
     )
     if widest and not kernel.is_scatter:
-        serial.sort(key=lambda i: -abs(widest.offset.coefficient(i)))
+        serial.sort(key=lambda i: -abs(typical(widest.offset.coefficient(i))))
 
     values = dict.fromkeys(range(len(kernel.extents)), Affine())
     extents: list[int] = []
-    if kernel.length:  # that index stays as it is
-        values[0], extents = Affine.of(0), [kernel.extents[0]]
     rank = 0
-    for group in (range(len(extents), kernel.rank), serial):
+    for group in (range(kernel.rank), serial):
         rank, previous = len(extents), None
-        for index in (i for i in group if kernel.extents[i] > 1):
+        for index in (i for i in group if kernel.extents[i] != 1):
             extent = kernel.extents[index]
             if previous is not None and all(
                 step.get(previous, 0) == step.get(index, 0) * extent for step in steps
@@ -46,7 +45,9 @@ def common_refinement(*boxes: Shape) -> Shape | None:
 
     Some have none, such as (2, 3) and (3, 2).
     """
-    cuts = sorted({1}.union(*[itertools.accumulate(box, operator.mul) for box in boxes]))
+    cuts = sorted(
+        {1}.union(*[itertools.accumulate(box, operator.mul) for box in boxes]), key=typical
+    )
     pairs = list(itertools.pairwise(cuts))
     if any(high % low for low, high in pairs):
         return None
@@ -60,7 +61,7 @@ def refining(kernel: Kernel, parallel: Shape) -> dict[int, Affine]:
     values, fine = {}, iter(enumerate(parallel))
     for index, extent in enumerate(kernel.parallel):
         value, covered = Affine(), 1
-        while covered < extent:
+        while covered != extent:
             part, size = next(fine)
             value, covered = value * size + Affine.of(part), covered * size
         values[index] = value

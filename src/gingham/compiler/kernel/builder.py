@@ -21,6 +21,7 @@ from gingham.compiler.kernel.ir import (
 from gingham.graph import dtypes, scalar
 from gingham.graph.affine import Affine
 from gingham.graph.dtypes import DType, Number
+from gingham.graph.sizes import Size
 
 Access = TypeVar("Access", Load, Store)
 Substitution = Mapping[int, Affine]
@@ -67,6 +68,8 @@ class Code:
         return Value(self, self.number(instruction))
 
     def const(self, value: Number, dtype: DType) -> Value:
+        if isinstance(value, Size):
+            return self.add(Index(Affine((), value))).cast(dtype)
         return self.add(Const(np.asarray(value, dtype).tobytes(), dtype))
 
     def copy(
@@ -114,15 +117,14 @@ def reindexed(kernel: Kernel, extents: dtypes.Shape, rank: int, indices: Substit
     code = Code()
     numbers = code.copy(kernel, kernel.needed_for(kernel.stored_values), indices)
     stores = tuple(moved_access(store, numbers, indices) for store in kernel.stores)
-    assert not kernel.length or indices.get(0, Affine.of(0)) == Affine.of(0)
-    return Kernel(extents, rank, tuple(code.instructions), stores, kernel.length)
+    return Kernel(extents, rank, tuple(code.instructions), stores)
 
 
 def rewritten(kernel: Kernel, code: Code, replace: Replacement) -> Kernel:
     """The kernel, copied into the empty `code` with some of its values replaced."""
     numbers = code.copy(kernel, range(len(kernel.code)), {}, replace)
     stores = tuple(moved_access(store, numbers, {}) for store in kernel.stores)
-    return Kernel(kernel.extents, kernel.rank, tuple(code.instructions), stores, kernel.length)
+    return Kernel(kernel.extents, kernel.rank, tuple(code.instructions), stores)
 
 
 def permuted(kernel: Kernel, order: Sequence[int], rank: int) -> Kernel:

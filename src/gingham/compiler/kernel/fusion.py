@@ -21,6 +21,7 @@ from gingham.compiler.kernel.materialise import choose_materialised
 from gingham.graph.calls import Call, Result
 from gingham.graph.movement import Identity, alias_root
 from gingham.graph.node import Constant, Graph, Node
+from gingham.graph.sizes import estimating, typical
 
 SMALL = 4096  # points: a launch costs more than the work, so any two such kernels may merge
 LONGEST_MERGED = 600  # instructions; past this, registers run out and compiling slows
@@ -110,13 +111,14 @@ def _early_first(tasks: list[Task]) -> list[Task]:
     """So that a step size or a scale is ready before the kernels that it might be merged into."""
     late: set[Node] = set()
     for task in tasks:
-        is_small = task.kernel is not None and task.kernel.points <= SMALL
+        is_small = task.kernel is not None and typical(task.kernel.points) <= SMALL
         task.is_early = is_small and not task.is_closed and late.isdisjoint(task.reads)
         if not task.is_early:
             late |= task.writes
     return sorted(tasks, key=lambda task: not task.is_early)
 
 
+@estimating()
 def _kinship(task: Task) -> list[Hashable]:
     if task.kernel is None or task.is_closed:
         return []

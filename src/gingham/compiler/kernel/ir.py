@@ -16,6 +16,7 @@ Rules that every schedule may rely on:
 - Outside a scatter, no two points store to one element.
 - A point's loads come before its stores: a buffer may be overwritten where it was just read.
 - Buffers hold numbers, and a boolean as a byte. A narrow float is cast to float32 to compute with.
+- An extent, a stride or an offset may be a `Size`. Only a parallel extent can then be zero.
 - No operation is given what C leaves undefined, though signed integers wrap around.
 """
 
@@ -34,6 +35,7 @@ from gingham.compiler.kernel.routine import Routine
 from gingham.graph import dtypes
 from gingham.graph.affine import Affine
 from gingham.graph.dtypes import DType, Number, Shape
+from gingham.graph.sizes import estimating
 
 VECTOR = 4  # floats: the most that a GPU's thread loads at once, and the grain of a local array
 LARGEST_TENSOR = 2**31 - 1  # elements of one buffer: computed positions are int32
@@ -142,18 +144,12 @@ class Gemm(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """Scalar code over one box. It names no buffer and no layer, so it is its own cache key.
-
-    With a `length`, index 0 stops at that int32, which is read at run time, and `extents[0]` is
-    only its bound. No point past it touches memory. The index is parallel, and the kernel no
-    scatter.
-    """
+    """Scalar code over one box. It names no buffer and no layer, so it is its own cache key."""
 
     extents: Shape
     rank: int
     code: tuple[Instruction, ...]  # value n is the result of instruction n
     stores: tuple[Store, ...]
-    length: Load | None = None
 
     @property
     def stages(self) -> tuple[Kernel, ...]:
@@ -173,7 +169,7 @@ class Kernel:
 
     @cached_property
     def loads(self) -> list[Load]:
-        return [x for x in (*self.code, self.length) if isinstance(x, Load)]
+        return [x for x in self.code if isinstance(x, Load)]
 
     @property
     def accesses(self) -> list[Load | Store]:
@@ -251,6 +247,7 @@ class Kernel:
         return high - low + 1
 
     @cached_property
+    @estimating()
     def reduces_rows(self) -> bool:
         """Whether the next term is nearer in memory than the next output's first."""
         if not self.serial or not self.parallel:
@@ -305,7 +302,7 @@ class Kernel:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.extents, self.rank, self.code, self.stores, self.length))
+        return hash((self.extents, self.rank, self.code, self.stores))
 
     def __str__(self) -> str:
         return "\n  ".join(self._lines())
@@ -318,8 +315,6 @@ class Kernel:
             return f"{name}[{access.offset}{shift}]{when}"
 
         bounds = [f"{'serial ' * (i == self.rank)}i{i} < {n}" for i, n in enumerate(self.extents)]
-        if self.length:
-            bounds[0] += f" and < {place(self.length)}"
         yield f"for {', '.join(bounds)}" if bounds else "once"
         for n, instruction in enumerate(self.code):
             match instruction:

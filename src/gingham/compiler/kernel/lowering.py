@@ -24,6 +24,7 @@ from gingham.graph.contraction import Contraction, Guard, Iota, broadcast_coordi
 from gingham.graph.dtypes import Shape
 from gingham.graph.movement import Assemble, Bitcast, Gather, Placement, Scatter, alias_root, placed
 from gingham.graph.node import Cast, Constant, Elementwise, Node
+from gingham.graph.sizes import Size
 
 # A 3 x 3 window. Written out, a reduction is elementwise code, and fuses like any other.
 LONGEST_UNROLLED = 9
@@ -66,13 +67,14 @@ def kernels_of(node: Node, stored: set[Node]) -> list[Kernel]:
 
 def _is_unrolled(node: Node) -> bool:
     assert isinstance(node.op, Contraction)
-    is_short = math.prod(node.op.extents[len(node.shape) :]) <= LONGEST_UNROLLED
+    terms = math.prod(node.op.extents[len(node.shape) :])
+    is_short = not isinstance(terms, Size) and terms <= LONGEST_UNROLLED
     return is_short and not is_gemm(node.op, node.dtype)
 
 
 def _build(axes: Shape, rank: int, write: Callable[[_Builder], Store], stored: set[Node]) -> Kernel:
     """Try with one index for each axis, then with the box split as reshapes ask."""
-    whole = [(axis, size) for axis, size in enumerate(axes) if size > 1]
+    whole = [(axis, size) for axis, size in enumerate(axes) if size != 1]
     factors = list(whole)
     while True:
         builder = _Builder(factors, len(axes), stored)
@@ -157,7 +159,7 @@ class _Builder:
         if node not in self._stored or (isinstance(node.op, Constant) and node.size == 1):
             return (yield from self._compute(node, place))
         offset = flat_offset(place.at, place.shape)
-        is_safe = place.when is None or (not offset.terms and 0 <= offset.constant < node.size)
+        is_safe = place.when is None or (not offset.terms and offset.always_within(node.size, ()))
         return self._load(node, offset, None if is_safe else place.when, None)
 
     def _load(self, node: Node, offset: Affine, when: int | None, shift: int | None) -> Value:

@@ -18,11 +18,13 @@ from gingham.graph.calls import Call, Result
 from gingham.graph.contraction import Contraction
 from gingham.graph.movement import Assemble, Gather, Identity, Reshape, Scatter, alias_root
 from gingham.graph.node import Cast, Constant, Elementwise, Graph, Node
+from gingham.graph.sizes import estimating
 
 CHEAP = 8  # vector instructions: about the time of a trip to the second-level cache
 MOST_STREAMS = 2  # computing again from more tensors than this moves more bytes than storing
 
 
+@estimating()
 def choose_materialised(
     graph: Graph, most_buffers: int, *, repeats_bits: bool = False
 ) -> set[Node]:

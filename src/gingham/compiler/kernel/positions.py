@@ -43,6 +43,6 @@ def _divmod(flat: Affine, size: int, extents: Shape) -> tuple[Affine, Affine]:
         return Affine(tuple((i, c // size) for i, c in whole.terms), whole.constant // size), rest
     for index, coefficient in rest.terms:
         inner, misfit = divmod(size, abs(coefficient))
-        if not misfit and extents[index] > inner and extents[index] % inner == 0:
+        if not misfit and extents[index] != inner and extents[index] % inner == 0:
             raise NotAffine((index, inner))
     raise NotAffine

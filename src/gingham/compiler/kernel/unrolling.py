@@ -12,14 +12,13 @@ from gingham.graph.affine import Affine
 
 def unroll_and_jam(kernel: Kernel, index: int, factor: int) -> Kernel:
     """The kernel with each point doing the work of `factor` neighbours along a parallel index."""
-    assert index or not kernel.length
     code, stores = Code(), list[Store]()
     for neighbour in range(factor):
         indices = {index: Affine.of(index) * factor + neighbour}
         numbers = code.copy(kernel, range(len(kernel.code)), indices)
         stores += [moved_access(store, numbers, indices) for store in kernel.stores]
     extents = tuple(n // factor if i == index else n for i, n in enumerate(kernel.extents))
-    return Kernel(extents, kernel.rank, tuple(code.instructions), tuple(stores), kernel.length)
+    return Kernel(extents, kernel.rank, tuple(code.instructions), tuple(stores))
 
 
 def unroll_reductions(kernel: Kernel) -> Kernel:
@@ -41,4 +40,4 @@ def unroll_reductions(kernel: Kernel) -> Kernel:
         kernel, sorted([*kernel.epilogue, *results]), {}, lambda n, _: results.get(n)
     )
     stores = tuple(moved_access(store, numbers, {}) for store in kernel.stores)
-    return Kernel(kernel.parallel, kernel.rank, tuple(code.instructions), stores, kernel.length)
+    return Kernel(kernel.parallel, kernel.rank, tuple(code.instructions), stores)

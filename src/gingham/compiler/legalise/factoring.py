@@ -19,6 +19,7 @@ from gingham.compiler.plan.steps import Buffer, Launch, Slot
 from gingham.compiler.target import Target
 from gingham.graph.affine import Affine, each_index, flat_offset
 from gingham.graph.node import Type
+from gingham.graph.sizes import estimating
 
 FEWEST_POINTS = 1 << 18  # a smaller product is not worth one more launch
 FEWEST_REPEATS = 8
@@ -29,9 +30,10 @@ def factor_broadcasts(launch: Launch, target: Target) -> list[Launch]:
     return _factored(launch)
 
 
+@estimating()
 def _factored(launch: Launch) -> list[Launch]:
     kernel, product = launch.flat, launch.flat.gemm
-    if product is None or kernel.length or kernel.points < FEWEST_POINTS:
+    if product is None or kernel.points < FEWEST_POINTS:
         return [launch]
     slots: dict[Hashable, Slot] = dict(enumerate(launch.slots))
 

@@ -34,7 +34,7 @@ def pack_operands(launch: Launch, target: Target) -> list[Launch]:
 def _in_panels(kernel: Kernel, how: Packing, slots: dict[Hashable, Slot]) -> tuple[Kernel, Kernel]:
     operand, column, width = how
     at, columns = kernel.code.index(operand), kernel.extents[column]
-    if columns > width and columns % width == 0:  # each panel becomes contiguous
+    if columns != width and columns % width == 0:  # each panel becomes contiguous
         box = each_index(len(kernel.extents) + 1)
         values = (*box[:column], box[column] * width + box[column + 1], *box[column + 2 :])
         extents = (*kernel.extents[:column], columns // width, width, *kernel.extents[column + 1 :])
@@ -67,7 +67,7 @@ def _packed(
     shape, box = tuple(kernel.extents[i] for i in order), each_index(len(order))
     slots["packed"] = Slot(Buffer(Type(shape, source.dtype)))
     read = source._replace(offset=source.offset.substitute(dict(zip(order, box, strict=True))))
-    write, length = Store("packed", flat_offset(box, shape), 0), None if order[0] else kernel.length
+    write = Store("packed", flat_offset(box, shape), 0)
     copy = Load("packed", flat_offset([Affine.of(i) for i in order], shape), source.dtype)
     reading = replace(kernel, code=(*kernel.code[:at], copy, *kernel.code[at + 1 :]))
-    return Kernel(shape, len(shape), (read,), (write,), length), reading
+    return Kernel(shape, len(shape), (read,), (write,)), reading

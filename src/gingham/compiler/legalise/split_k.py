@@ -12,12 +12,13 @@ from dataclasses import replace
 
 from gingham.compiler.kernel.builder import Code, moved_access
 from gingham.compiler.kernel.ir import Instruction, Kernel, Load, Reduce, Store
-from gingham.compiler.plan.launches import bind, each_launch, even_run
+from gingham.compiler.plan.launches import bind, each_launch, even_run, whole_runs
 from gingham.compiler.plan.steps import Buffer, Launch, Slot
 from gingham.compiler.target import Target
 from gingham.graph.affine import Affine, each_index, flat_offset
 from gingham.graph.dtypes import DType
 from gingham.graph.node import Type
+from gingham.graph.sizes import typical
 
 
 @each_launch
@@ -40,30 +41,31 @@ def split(launch: Launch, terms: int) -> Sequence[Launch]:
     The parts are numbered by new parallel indices, which come first.
     """
     kernel = _with_every_part(launch.flat)
-    rank, serial, fixed = kernel.rank, kernel.serial, int(bool(kernel.length))
-    cut = next((n for n in range(len(serial)) if math.prod(serial[n + 1 :]) <= terms), 0)
-    length = even_run(serial[cut], max(1, terms // math.prod(serial[cut + 1 :])))
-    whole, rest = divmod(serial[cut], length)
+    rank, serial = kernel.rank, kernel.serial
+    usual = [*map(typical, serial)]
+    cut = next((n for n in range(len(serial)) if math.prod(usual[n + 1 :]) <= terms), 0)
+    length = even_run(serial[cut], max(1, terms // math.prod(usual[cut + 1 :])))
+    whole, rest = whole_runs(serial[cut], length)
     parts = (*serial[:cut], whole + bool(rest))
-    if math.prod(parts) == 1:
+    if typical(math.prod(parts)) == 1:
         return [launch]
     slots: dict[Hashable, Slot] = dict(enumerate(launch.slots))
     for n in kernel.reductions:
         slots["partial", n] = Slot(Buffer(Type((*parts, *kernel.parallel), kernel.code[n].dtype)))
 
     def partial_sums(first: int, count: int, length: int, start: int) -> Launch:
-        outer = (*kernel.parallel[:fixed], *parts[:-1], count, *kernel.parallel[fixed:])
+        outer = (*parts[:-1], count, *kernel.parallel)
         extents = (*outer, length, *serial[cut + 1 :])
         box = each_index(len(extents))
-        *earlier, part = box[fixed : fixed + len(parts)]
-        output = (*box[:fixed], *box[fixed + len(parts) : len(outer)])
+        *earlier, part = box[: len(parts)]
+        output = box[len(parts) : len(outer)]
         term, *later = box[len(outer) :]
         values = (*output, *earlier, part * length + term + start, *later)
         offset = flat_offset((*earlier, part + first, *output), (*parts, *kernel.parallel))
         code = Code()
         numbers = code.copy(kernel, kernel.needed_for(kernel.reductions), dict(enumerate(values)))
         stores = tuple(Store(("partial", n), offset, numbers[n]) for n in kernel.reductions)
-        sums = Kernel(extents, len(outer), tuple(code.instructions), stores, kernel.length)
+        sums = Kernel(extents, len(outer), tuple(code.instructions), stores)
         return bind(sums, slots, launch.origin)
 
     launches = [partial_sums(0, whole, length, 0)]
@@ -115,7 +117,7 @@ def _total(kernel: Kernel, parts: int, within_part: Affine) -> Kernel:
     numbers = code.copy(kernel, sorted([*kernel.epilogue, *kernel.reductions]), {}, from_partials)
     stores = tuple(moved_access(store, numbers, {}) for store in kernel.stores)
     extents = (*kernel.parallel, parts)
-    return Kernel(extents, kernel.rank, tuple(code.instructions), stores, kernel.length)
+    return Kernel(extents, kernel.rank, tuple(code.instructions), stores)
 
 
 def _sharing_buffers(launches: Sequence[Launch], whole: Launch) -> list[Launch]:

@@ -12,9 +12,11 @@ property to lose, so it takes 4 x 4, for 36 in place of 144.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import NamedTuple
 
 from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.builder import Access, Code, Value, moved_access, permuted
@@ -28,6 +30,7 @@ from gingham.compiler.target import Target
 from gingham.graph.affine import Affine, flat_offset
 from gingham.graph.dtypes import FLOAT32, Array
 from gingham.graph.node import Type
+from gingham.graph.sizes import Size, derived, estimating, is_always_below, maximum, typical
 
 MOST_OVERSHOOT = 16  # of the planes' size, where the batch cannot be cut finely enough
 SKEW = 16  # floats between planes, so that they do not compete for the same lines of cache
@@ -36,21 +39,22 @@ HALVING_RATIO = 6  # of a weight gradient's operands to its sums, which each hal
 
 
 @launches.each_launch
+@estimating()
 def use_winograd(launch: Launch, target: Target) -> list[Step]:
     """A convolution is rewritten if that saves enough for each float of its planes.
 
     A loop takes the batch in parts, so that the planes stay near the size that the target wants.
     """
-    convolution = None if launch.flat.length else as_convolution(launch.flat)
+    convolution = as_convolution(launch.flat)
     if convolution is None:
         return [launch]
     whole, most_floats = _Planes(convolution), target.winograd_floats
     if launch.flat.points - math.prod(whole.extents) < target.winograd_saving * whole.floats:
         return [launch]
-    batch, length = _part(whole, most_floats)
-    if _Planes(_cut(convolution, batch, length)).floats > MOST_OVERSHOOT * most_floats:
+    parts = _parts(whole, most_floats)
+    if _Planes(_cut(convolution, parts.batch, parts.length)).floats > MOST_OVERSHOOT * most_floats:
         return [launch]
-    return _in_parts(launch, convolution, batch, length, target)
+    return _in_parts(launch, convolution, parts, target)
 
 
 def _shared_by_tile(launch: Launch, sums_pixels: bool) -> Sequence[Launch]:
@@ -64,7 +68,7 @@ def _shared_by_tile(launch: Launch, sums_pixels: bool) -> Sequence[Launch]:
         return [launch]
     image, other = kernel.elements(gemm.a), kernel.elements(gemm.b)
     if sums_pixels:  # over the tiles, so the sum itself is halved
-        halves = split_k.split(launch, ceil_div(math.prod(kernel.serial), 2))
+        halves = split_k.split(launch, ceil_div(typical(math.prod(kernel.serial)), 2))
         is_even = len(halves) == 2  # a remainder's launch would be shared by plane again
         is_repaid = image + other >= HALVING_RATIO * math.prod(kernel.parallel)
         return halves if is_even and is_repaid else [launch]
@@ -75,7 +79,16 @@ def _shared_by_tile(launch: Launch, sums_pixels: bool) -> Sequence[Launch]:
     return [launches.bind(tiles_first, dict(enumerate(launch.slots)), launch.origin)]
 
 
-def _part(planes: _Planes, most_floats: int) -> tuple[int, int]:
+class _Parts(NamedTuple):
+    """An index in some whole parts of one length, and a shorter one."""
+
+    batch: int
+    length: int
+    whole: int
+    rest: int = 0
+
+
+def _parts(planes: _Planes, most_floats: int) -> _Parts:
     """The index to cut, and how much of it to take at once. A part must only shift each buffer."""
     kernel, image = planes.kernel, planes.convolution.image
     batch = max(image.offset.indices, key=image.offset.coefficient)
@@ -86,11 +99,21 @@ def _part(planes: _Planes, most_floats: int) -> tuple[int, int]:
         is_summed and is_shared if planes.convolution.sums_pixels else not (is_summed or is_shared)
     )
     if not is_batch or kernel.steps_along(batch) is None or batch in planes.windowed:
-        return batch, extent
+        return _Parts(batch, extent, 1)
     # Each part reads or writes all of the weights' planes, so it should hold as much again.
     room = max(most_floats, 2 * planes.weight_floats)
-    longest = max(1, extent * room // (planes.floats - planes.weight_floats))
-    return batch, launches.even_run(extent, longest)
+    longest = maximum(1, extent * room // (planes.floats - planes.weight_floats))
+    if is_always_below(extent - 1, longest):
+        return _Parts(batch, extent, 1)
+    if isinstance(longest, Size):  # a remainder would need kernels of its own
+        length = derived(_greatest_divisor, extent, longest)
+        return _Parts(batch, length, derived(operator.floordiv, extent, length))
+    length = launches.even_run(extent, longest)
+    return _Parts(batch, length, *launches.whole_runs(extent, length))
+
+
+def _greatest_divisor(extent: int, most: int) -> int:
+    return next(n for n in range(min(extent, most), 0, -1) if extent % n == 0)
 
 
 def _cut(convolution: Convolution, index: int, length: int) -> Convolution:
@@ -100,9 +123,9 @@ def _cut(convolution: Convolution, index: int, length: int) -> Convolution:
 
 
 def _in_parts(
-    launch: Launch, convolution: Convolution, batch: int, length: int, target: Target
+    launch: Launch, convolution: Convolution, parts: _Parts, target: Target
 ) -> list[Step]:
-    count, rest = divmod(convolution.kernel.extents[batch], length)
+    batch, length, count, rest = parts
     planes = _Planes(_cut(convolution, batch, length))
     slots: dict[Hashable, Slot] = dict(enumerate(launch.slots))
     slots |= {name: Slot(Buffer(Type((size,), FLOAT32))) for name, size in planes.sizes.items()}

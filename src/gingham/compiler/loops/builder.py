@@ -284,7 +284,8 @@ class Builder:
         if (changes := x.changes) not in self._sizes:
             self._sizes[changes] = x, self.argument(x)
         size, argument = self._sizes[changes]
-        return argument + (x - size)
+        difference: int = x - size
+        return argument + difference
 
     def size(self, value: int) -> Integer:
         """A number that depends on the shapes: an argument while there are spare ones."""

@@ -14,12 +14,14 @@ from gingham.graph.batching import batch_contraction
 from gingham.graph.contraction import Contraction
 from gingham.graph.control import Scan
 from gingham.graph.node import Graph, Input, Node, ancestors, copy_node, descendants
+from gingham.graph.sizes import estimating
 
 # A scan is often there to save memory, so a product leaves it only if it is like the state in size.
 MOST_GROWTH = 4
 MOST_ELEMENTS = 1 << 26
 
 
+@estimating()
 def unpack_batched(scan: Scan, operands: Sequence[Node]) -> list[Node]:
     """The results of `scan.unpack(*operands)`, with products hoisted out of the loop."""
     body = scan.body

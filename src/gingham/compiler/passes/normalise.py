@@ -22,12 +22,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 from gingham.compiler import gemm
+from gingham.compiler.integers import ceil_div
 from gingham.graph import dtypes, scalar
 from gingham.graph.affine import Affine, Coordinates, each_index
 from gingham.graph.contraction import Contraction, full
 from gingham.graph.dtypes import Shape
 from gingham.graph.movement import Assemble, Placement, Reshape, Scatter
 from gingham.graph.node import Graph, Node, Type, copy_node
+from gingham.graph.sizes import Size, is_always_below, maximum, typical
 
 MOST_PHASES = 16  # on one axis; each is a kernel
 MOST_PADDING = 16  # times the operand's size, past which guards are cheaper than a padded copy
@@ -53,7 +55,7 @@ def is_gemm(c: Contraction, dtype: dtypes.DType) -> bool:
     """Whether this contraction, in gather form, uses each element of both operands many times."""
     if len(c.operands) != 2 or c.guards or not c.reduced:
         return False
-    output = (i for i, size in enumerate(c.shape) if size > 1)
+    output = (i for i, size in enumerate(c.shape) if size != 1)
     a, b = ([i for axis in at for i in axis.indices] for at in c.operands)
     return gemm.roles(output, a, b, dtypes.widened(dtype)) is not None
 
@@ -91,12 +93,13 @@ def _gathered(c: Contraction, inputs: Inputs) -> Node:
     steps = [step for _, step in coordinate.terms]
     if is_private and steps not in ([], [1]) and (radix := _radix(coordinate, c.extents)):
         return _by_digits(c, inputs, axis, radix)
-    for pivot in sorted(free, key=lambda i: -c.extents[i]):
+    for pivot in sorted(free, key=lambda i: -typical(c.extents[i])):
         stride = coordinate.coefficient(pivot)
         if stride == 1:
             return _gathered(_solved(c, axis, pivot), inputs)
         if is_private and len(steps) == 2 and stride <= MOST_PHASES:
-            return _by_phases(c, inputs, axis, pivot)
+            is_fixed = not isinstance(coordinate.constant, Size)
+            return _by_phases(c, inputs, axis, pivot) if is_fixed else _from_zero(c, inputs, axis)
     new = Affine.of(len(c.extents))
     extents, guards = (*c.extents, c.shape[axis]), (*c.guards, (new - coordinate, 1))
     return _gathered(
@@ -109,7 +112,7 @@ def _radix(coordinate: Affine, extents: Shape) -> list[tuple[int, int]] | None:
     terms = sorted(coordinate.terms, key=lambda term: -term[1])
     digits = [(terms[0][0], extents[terms[0][0]])]
     for (_, outer), (index, step) in itertools.pairwise(terms):
-        if outer % step or outer // step < extents[index]:
+        if outer % step or not is_always_below(extents[index] - 1, outer // step):
             return None
         digits.append((index, outer // step))
     return digits
@@ -135,6 +138,15 @@ def _shifted(x: Node, shape: Shape, shifts: Mapping[int, int], aggregate: str = 
     return Contraction(shape, shape, box, (at,), (), aggregate)(x)
 
 
+def _from_zero(c: Contraction, inputs: Inputs, axis: int) -> Node:
+    """The contraction without the axis's constant, and then shifted by it."""
+    start = c.output[axis].constant
+    coordinate = c.output[axis] - start
+    shape = _with(c.shape, axis, coordinate.bounds(c.extents)[1] + 1)
+    whole = _gathered(replace(c, shape=shape, output=_with(c.output, axis, coordinate)), inputs)
+    return _shifted(whole, c.shape, {axis: start}, c.aggregate)
+
+
 def _solved(c: Contraction, axis: int, pivot: int) -> Contraction:
     """Reuse the pivot's number for the axis's own index."""
     old = Affine.of(pivot) * 2 - c.output[axis]
@@ -153,7 +165,7 @@ def _by_phases(c: Contraction, inputs: Inputs, axis: int, pivot: int) -> Node:
 
     pieces: list[tuple[Node, Placement]] = []
     for phase in range(min(stride, c.shape[axis])):
-        shape = _with(c.shape, axis, len(range(phase, c.shape[axis], stride)))
+        shape = _with(c.shape, axis, ceil_div(c.shape[axis] - phase, stride))
         if phase in first_taps:
             k = first_taps[phase]
             taps = len(range(k, c.extents[tap], period))
@@ -175,7 +187,7 @@ def _by_phases(c: Contraction, inputs: Inputs, axis: int, pivot: int) -> Node:
 def _finished(c: Contraction, inputs: Inputs) -> Node:
     order = [*[axis.indices[0] for axis in c.output], *c.reduced]
     values = {i: Affine() for i in range(len(c.extents))}
-    values |= {old: Affine.of(new) for new, old in enumerate(order) if c.extents[old] > 1}
+    values |= {old: Affine.of(new) for new, old in enumerate(order) if c.extents[old] != 1}
     extents = tuple(c.extents[i] for i in order)
     c = replace(_substituted(c, values), extents=extents, output=each_index(len(c.shape)))
     implied = {
@@ -195,10 +207,10 @@ def _finished(c: Contraction, inputs: Inputs) -> Node:
 
 def _padded(x: Node, at: Coordinates, extents: Shape) -> tuple[Node, Coordinates]:
     bounds = [axis.bounds(extents) for axis in at]
-    before = [max(0, -low) for low, _ in bounds]
-    ends = [max(size, high + 1) for size, (_, high) in zip(x.shape, bounds, strict=True)]
+    before = [maximum(0, -low) for low, _ in bounds]
+    ends = [maximum(size, high + 1) for size, (_, high) in zip(x.shape, bounds, strict=True)]
     shape = tuple(margin + end for margin, end in zip(before, ends, strict=True))
-    if math.prod(shape) > MOST_PADDING * x.size:
+    if math.prod(shape) / x.size > MOST_PADDING:
         return x, at
     moved = tuple(axis + margin for axis, margin in zip(at, before, strict=True))
     return _shifted(x, shape, dict(enumerate(before))), moved

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from gingham.graph.affine import Affine, each_index
 from gingham.graph.calls import Result
@@ -16,6 +17,7 @@ from gingham.graph.contraction import Contraction, view
 from gingham.graph.dtypes import Shape
 from gingham.graph.movement import Assemble, Placement, Reshape, Scatter, alias_root
 from gingham.graph.node import Constant, Graph, Input, Node, Primitive, Type, copy_node
+from gingham.graph.sizes import maximum
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def _padding_start(node: Node) -> Shape | None:
         return None
     for index, (axis, size, whole) in enumerate(zip(at, inside, c.shape, strict=True)):
         is_shift = axis.terms == Affine.of(index).terms or (whole == 1 and not axis.terms)
-        if not is_shift or not 0 <= -axis.constant <= whole - size:
+        if not is_shift or not Affine((), -axis.constant).always_within(whole - size + 1, ()):
             return None
     return tuple(-axis.constant for axis in at)
 
@@ -75,8 +77,8 @@ def _padding_start(node: Node) -> Shape | None:
 def _frame(x: Node, boxes: Sequence[tuple[Shape, Shape]]) -> Node:
     """With room for each of the boxes, given as a shape and the start of `x` in it."""
     axes = range(len(x.shape))
-    start = tuple(max(at[n] for _, at in boxes) for n in axes)
-    shape = tuple(start[n] + max(size[n] - at[n] for size, at in boxes) for n in axes)
+    start = tuple(reduce(maximum, [at[n] for _, at in boxes]) for n in axes)
+    shape = tuple(start[n] + reduce(maximum, [size[n] - at[n] for size, at in boxes]) for n in axes)
     pieces, placements = (x,), (((0, 1),) * len(shape),)
     if isinstance(x.op, Assemble):
         pieces, placements = x.inputs, x.op.placements  # type: ignore[assignment]

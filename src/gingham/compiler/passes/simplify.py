@@ -14,8 +14,14 @@ from gingham.graph.calls import Call, GradientRule, Result
 from gingham.graph.contraction import Contraction, full
 from gingham.graph.movement import Assemble, Gather, Identity, Reshape, Scatter
 from gingham.graph.node import Cast, Constant, Graph, Input, Node, Primitive, copy_node
+from gingham.graph.sizes import has_sizes
 
 LARGEST_FOLDED = 4096  # elements, or points of a contraction
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """The graph after constant folding alone. Nodes that are equal by chance stay apart."""
+    return graph.rewrite(_simpler)
 
 
 def simplify(graph: Graph) -> Graph:
@@ -61,5 +67,7 @@ def _simpler(node: Node, inputs: tuple[Node, ...]) -> Node:
 
 def _is_worth_folding(node: Node) -> bool:
     """Whether the node is small enough to fold. A broadcast is not: it takes no memory."""
+    if has_sizes(node.op):
+        return False
     points = math.prod(node.op.extents) if isinstance(node.op, Contraction) else node.size
     return points <= LARGEST_FOLDED and node.size <= sum(x.size for x in node.inputs)

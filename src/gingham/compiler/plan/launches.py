@@ -20,6 +20,7 @@ from gingham.compiler.plan.steps import Buffer, Launch, Loop, Plan, Slot, Step, 
 from gingham.compiler.target import Target
 from gingham.graph.affine import Affine
 from gingham.graph.node import Type
+from gingham.graph.sizes import Size, common_factor, typical
 
 REMEMBERED_KERNELS = 512  # by each pass
 
@@ -40,8 +41,7 @@ def bind(kernel: Kernel, slots: Mapping[Hashable, Slot], origin: str = "") -> La
         return access._replace(buffer=list(bases).index(buffer), offset=offset)
 
     code = tuple(numbered(x) if isinstance(x, Load) else x for x in kernel.code)
-    length = kernel.length and numbered(kernel.length)
-    bound = replace(kernel, code=code, stores=tuple(map(numbered, kernel.stores)), length=length)
+    bound = replace(kernel, code=code, stores=tuple(map(numbered, kernel.stores)))
     return Launch(bound, tuple(map(Slot._make, bases.items())), origin)
 
 
@@ -99,5 +99,11 @@ def copy(source: Buffer, target: Buffer) -> list[Launch]:
 
 def even_run(extent: int, longest: int) -> int:
     """A divisor of the extent, if one is nearly as long as is allowed, or else that length."""
-    longest = min(longest, extent)
-    return next((n for n in range(longest, longest // 2, -1) if extent % n == 0), longest)
+    longest, factor = min(longest, typical(extent)), common_factor(extent)
+    return next((n for n in range(longest, longest // 2, -1) if factor % n == 0), longest)
+
+
+def whole_runs(extent: int, length: int) -> tuple[int, int]:
+    """As `divmod`, except that a remainder that changes with the shape is never zero."""
+    whole = (extent - 1) // length if isinstance(extent % length, Size) else extent // length
+    return whole, extent - whole * length

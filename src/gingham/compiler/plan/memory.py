@@ -6,7 +6,7 @@ Two may share memory if their lives do not overlap, or if one replaces the other
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -52,13 +52,16 @@ def lifetimes(plan: Plan) -> dict[Buffer, tuple[int, int]]:
     return {x: span for x, span in spans.items() if x not in fixed and x.data is None}
 
 
-def arena(plan: Plan, alignment: int) -> tuple[dict[Buffer, int], int]:
+def arena(
+    plan: Plan, alignment: int, hosts: Mapping[Buffer, Buffer] | None = None
+) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset in one block of memory, and the size of the block.
 
     The largest are placed first, each as low as it fits: small ones cannot then split a gap.
+    `hosts` is what `in_place` gives, if that is known.
     """
     spans = lifetimes(plan)
-    hosts = _in_place(plan, spans)
+    hosts = in_place(plan, spans) if hosts is None else hosts
     for guest, host in hosts.items():  # in order, so each host ends with its last guest
         spans[host] = spans[host][0], spans.pop(guest)[1]
     buffers = sorted(spans, key=lambda x: -x.type.nbytes)
@@ -76,7 +79,7 @@ def arena(plan: Plan, alignment: int) -> tuple[dict[Buffer, int], int]:
     return offsets, int((starts + sizes).max(initial=0))
 
 
-def _in_place(plan: Plan, spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, Buffer]:
+def in_place(plan: Plan, spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, Buffer]:
     """Results that replace an operand at its last use, each with the first owner of that memory.
 
     In a loop or a branch both must live only there: a loop's next pass may need any other.

@@ -21,6 +21,7 @@ from gingham.compiler.plan.steps import Buffer, Launch, Plan, Slot, Step, is_fla
 from gingham.compiler.target import RowFusion, Target
 from gingham.graph.affine import each_index, flat_offset
 from gingham.graph.dtypes import Shape
+from gingham.graph.sizes import estimating, is_always_below, upper_bound
 
 MOST_STAGES = 12
 
@@ -40,9 +41,12 @@ def fuse_rows(plan: Plan, target: Target) -> Plan:
 
 
 def _may_be_stage(step: Step) -> bool:
-    return is_flat(step) and not step.flat.is_scatter and not step.flat.length
+    if not is_flat(step) or step.flat.is_scatter:
+        return False
+    return all(is_always_below(0, extent) for extent in step.flat.parallel)
 
 
+@estimating()
 def _longest(run: Sequence[Launch], target: Target, uses: Counter[Buffer]) -> Launch | None:
     """The kernel that takes most of the first launches, if it takes two or more."""
     assert target.row_fusion
@@ -115,6 +119,7 @@ def _fused(
 
 def local_bytes(elements: int, itemsize: int) -> int:
     """The most that an array may take in local memory: whole vectors of at least words."""
+    elements = upper_bound(elements)
     return (elements + -elements % VECTOR) * max(itemsize, 4)
 
 

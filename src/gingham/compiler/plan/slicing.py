@@ -22,6 +22,7 @@ from gingham.compiler.plan import launches
 from gingham.compiler.plan.steps import Buffer, Launch, Loop, Plan, Slot, Step, is_flat
 from gingham.compiler.target import Target
 from gingham.graph.node import Type
+from gingham.graph.sizes import common_factor, estimating
 
 SLICES_IN_HUGE = 8  # a slice is meant to be this much smaller than the least that counts as huge
 MOST_SHORTFALL = 16  # of a slice below that size, where the extent has no better divisor
@@ -29,6 +30,7 @@ MOST_LAUNCHES = 32  # in one loop, which keeps the search linear in the depth of
 LEAST_GAIN = 2  # times the size of the loop's results, which might have overwritten the tensor
 
 
+@estimating()
 def slice_huge_tensors(plan: Plan, target: Target) -> Plan:
     uses = plan.uses()
 
@@ -119,7 +121,7 @@ def _cut(launch: Launch) -> _Cut | None:
     )
     along = max(largest.indices, key=largest.coefficient, default=kernel.rank)
     steps = kernel.steps_along(along)
-    if along >= kernel.rank or kernel.is_scatter or kernel.length or steps is None:
+    if along >= kernel.rank or kernel.is_scatter or steps is None:
         return None
     return _Cut(launch, along, {x.buffer: steps[n] for n, x in enumerate(launch.slots)})
 
@@ -171,7 +173,7 @@ def _slicing(
         for buffer in cut.steps:
             users[buffer].append(cut)
     largest = max((x.type.nbytes for x in inner), default=1)
-    most = math.gcd(*[cut.extent for cut in cuts])
+    most = math.gcd(*[common_factor(cut.extent) for cut in cuts])
     count = most // _most_at_once(most, int(most * slice_bytes / largest))
     weights = {x for cut in cuts for x, step in cut.steps.items() if not step}
     reread = sum(x.type.nbytes for x in weights)  # by each slice

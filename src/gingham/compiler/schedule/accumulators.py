@@ -30,11 +30,14 @@ class Accumulators:
         """Adds the point's terms. At the end of a row it may have too few for the lanes."""
         code, kernel, width = self._code, self._kernel, self.variables[0].width
         terms = [code.splat(x, point.width) for x in point.compute(kernel.terms)]
+        if active := point.active():
+            pairs = zip(terms, self._identities, strict=True)
+            terms = [code.apply("where", active, x, y) for x, y in pairs]
         if point.width < width:
             lanes = [min(lane, point.width) for lane in range(width)]
             pairs = zip(terms, self._identities, strict=True)
             terms = [code.shuffle([x, code.splat(y, point.width)], lanes) for x, y in pairs]
-        self._update(terms, point if point.width == width else None)
+        self._update(terms, point if point.width == width and not active else None)
 
     def take(self, partial_results: Sequence[Operand]) -> None:
         self._update(partial_results, None)

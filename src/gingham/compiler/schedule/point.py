@@ -8,7 +8,6 @@ scalar unless it varies over the lanes.
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -34,6 +33,7 @@ from gingham.compiler.schedule import vectors
 from gingham.compiler.schedule.vectors import Lanes
 from gingham.graph.affine import Affine
 from gingham.graph.dtypes import INT32, UINT32, DType
+from gingham.graph.sizes import Size, typical
 
 Memory = Mapping[Hashable, Pointer]  # where element 0 of each of a kernel's buffers is
 
@@ -62,6 +62,7 @@ class Point:
         self.indices: dict[int, Integer] = {}  # in the first lane
         self.lanes: Lanes = ()
         self.values: dict[int, Operand] = {}
+        self._ragged: tuple[int, ...] = ()
         self._bundles, self._stored_bundles = vectors.bundles(kernel) if bundles else ({}, {})
 
     def inner(self, indices: Mapping[int, Integer], lanes: Lanes = ()) -> Point:
@@ -81,15 +82,22 @@ class Point:
     def width(self) -> int:
         return vectors.width(self.lanes)
 
-    def extent(self, indices: Sequence[int]) -> Integer:
-        """The number of points in the box of these indices, which may be known only at run time."""
-        code, extents, length = self.code, self.kernel.extents, self.kernel.length
-        if not length or 0 not in indices:
-            return math.prod(extents[i] for i in indices)
-        given = code.apply("max", self._load(length), constant(0, INT32))
-        return code.minimum(code.integer(given), extents[0]) * math.prod(
-            extents[i] for i in indices if i
-        )
+    def ragged(self, index: int, first: Integer, count: int) -> Point:
+        """An inner point with lanes along an index, of which some may be past its extent."""
+        point = self.inner({index: first}, ((index, count),))
+        point._ragged = (*self._ragged, index)
+        return point
+
+    def active(self) -> Operand | None:
+        """The mask of the lanes that are inside the box, or None if all are."""
+        mask = None
+        for index in self._ragged:
+            end = self._narrowed(self.kernel.extents[index])
+            mask = self._both(mask, self.code.apply("lt", self._int32(Affine.of(index)), end))
+        return mask
+
+    def _both(self, a: Operand | None, b: Operand | None) -> Operand | None:
+        return self.code.apply("and", a, b) if a and b else a or b
 
     def hoist(self, wanted: Iterable[int]) -> None:
         """Computes those of the values, given in order, whose indices and operands are known."""
@@ -132,8 +140,20 @@ class Point:
 
     def _int32(self, value: Affine) -> Operand:
         first = self._narrowed(self.code.affine(value, self.indices))
-        pattern = vectors.offsets(value, self.lanes)
-        return self.code.apply("add", first, constant(pattern, INT32)) if any(pattern) else first
+        varies = any(vectors.offsets(value, self.lanes))
+        return self.code.apply("add", first, self._spread(value)) if varies else first
+
+    def _spread(self, value: Affine) -> Operand:
+        """The expression in each lane, less its value in the first."""
+        fixed = Affine(tuple(term for term in value.terms if not isinstance(term[1], Size)))
+        total: Operand = constant(vectors.offsets(fixed, self.lanes), INT32)
+        for index, _ in self.lanes:
+            if isinstance(step := value.coefficient(index), Size):
+                steps = constant(vectors.offsets(Affine.of(index), self.lanes), INT32)
+                total = self.code.apply(
+                    "add", total, self.code.apply("mul", steps, self._narrowed(step))
+                )
+        return total
 
     def _address(self, x: Load | Store) -> tuple[Pointer, Operand | None, Operand | None]:
         """The first lane's element, the mask, and each lane's place if it must go by itself."""
@@ -141,12 +161,14 @@ class Point:
         mask, shift = (None if n is None else self.values[n] for n in (x.when, x.shift))
         if shift and shift.width == 1:
             at, shift = at + self.code.integer(shift), None
-        if not shift and (not mask or mask.width == 1):
-            return at, mask, None
-        pattern = vectors.offsets(x.offset, self.lanes)
+        if shift or (mask and mask.width > 1) or any(map(x.offset.coefficient, self._ragged)):
+            mask = self._both(mask, self.active())
         if shift:
-            return at, mask, self.code.apply("add", constant(pattern, INT32), shift)
-        return at, mask, None if pattern == tuple(range(self.width)) else constant(pattern, INT32)
+            return at, mask, self.code.apply("add", self._spread(x.offset), shift)
+        if not mask or mask.width == 1:
+            return at, mask, None
+        is_contiguous = vectors.offsets(x.offset, self.lanes) == tuple(range(self.width))
+        return at, mask, None if is_contiguous else self._spread(x.offset)
 
     def _load(self, x: Load) -> Operand:
         code, (at, mask, spread) = self.code, self._address(x)
@@ -203,7 +225,11 @@ class Point:
         loads = [x for x in map(kernel.code.__getitem__, kernel.epilogue) if isinstance(x, Load)]
         accesses: list[Load | Store] = [*loads, *kernel.stores]
         for x in accesses:
-            if kernel.footprint(x) > smallest and x.shift is None and x.offset.coefficient(index):
+            if (
+                typical(kernel.footprint(x)) > smallest
+                and x.shift is None
+                and x.offset.coefficient(index)
+            ):
                 self.prefetch_at(x.buffer, x.offset + steps * x.offset.coefficient(index))
 
     def prefetch_at(self, buffer: Hashable, offset: Affine) -> None:

@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeAlias
 from gingham.compiler.kernel.ir import VECTOR, Kernel, Load, Store
 from gingham.graph.affine import Affine
 from gingham.graph.dtypes import FLOAT32
+from gingham.graph.sizes import has_sizes, typical
 
 Lanes: TypeAlias = tuple[tuple[int, int], ...]  # (index, count), the slowest first
 Bundles: TypeAlias = dict[int, tuple[int, ...]]  # an access's number -> its vector's, in order
@@ -49,9 +50,10 @@ def _pattern(axes: tuple[tuple[int, int], ...]) -> tuple[int, ...]:
 @lru_cache(1024)
 def runs(pattern: tuple[int, ...], skips_gaps: bool) -> Runs:
     """A load may take in the elements between those that it wants; a store may not."""
-    wanted = sorted(set(pattern))
+    wanted = sorted(set(pattern), key=typical)
     span = wanted[-1] - wanted[0] + 1
-    if span == len(wanted) or (skips_gaps and span <= DENSE * len(pattern)):
+    is_dense = skips_gaps and not has_sizes(pattern) and span <= DENSE * len(pattern)
+    if span == len(wanted) or is_dense:
         return Runs((wanted[0],), span, tuple(offset - wanted[0] for offset in pattern))
     breaks = [n for n in range(1, len(wanted)) if wanted[n] != wanted[n - 1] + 1]
     length = math.gcd(len(wanted), *breaks)
@@ -61,8 +63,7 @@ def runs(pattern: tuple[int, ...], skips_gaps: bool) -> Runs:
 
 def is_contiguous(kernel: Kernel, load: Load, index: int) -> bool:
     """Whether the load takes whole vectors of `VECTOR` floats along this index."""
-    is_whole = kernel.extents[index] % VECTOR == 0 and (index > 0 or not kernel.length)
-    return load.offset.coefficient(index) == 1 and is_whole
+    return load.offset.coefficient(index) == 1 and kernel.extents[index] % VECTOR == 0
 
 
 def unaligned_steps(offset: Affine) -> int:
@@ -84,7 +85,9 @@ def _neighbours(kernel: Kernel, accesses: Mapping[int, Load | Store]) -> Bundles
         if kernel.buffers[x.buffer] == FLOAT32
     }
     found: Bundles = {}
-    for buffer, when, shift, offset in sorted(places, key=lambda place: place[-1].constant):
+    for buffer, when, shift, offset in sorted(
+        places, key=lambda place: typical(place[-1].constant)
+    ):
         run = [(buffer, when, shift, offset + step) for step in range(VECTOR)]
         if all(place in places and places[place] not in found for place in run):
             members = tuple(places[place] for place in run)

@@ -15,7 +15,8 @@ from gingham.compiler.render.llvm.registers import Register, literal, operate, s
 from gingham.compiler.render.llvm.text import Text
 from gingham.graph.dtypes import BOOL, INT64
 
-# Buffer n is at table[slots[2n]] + slots[2n + 1]. A call does the work-groups from begin to end.
+# Buffer n is at table[slots[2n]] + slots[2n + 1], and the arguments follow those in `slots`.
+# A call does the work-groups from begin to end.
 PARAMETERS = "ptr %table, ptr %slots, i64 %begin, i64 %end, ptr noalias %scratch"
 # The start of each thread's scratch memory holds zeros, for a masked load to read instead.
 ZEROS_BYTES = 8192
@@ -43,6 +44,8 @@ class _Printer:
         self._function, self._text = function, Text(PARAMETERS)
         self._values = {x.number: literal(0, INT64) for x in (function.thread, function.start)}
         self._arrays = {x.name: self._buffer(n) for n, x in enumerate(function.buffers)}
+        for n, argument in enumerate(function.arguments, 2 * len(function.buffers)):
+            self._values[argument.number] = Register(self._slot(n), INT64)
         self._pointers: dict[Hashable, str] = {}  # those of the enclosing blocks
         end = ZEROS_BYTES + SINK_BYTES
         for array in function.locals:
@@ -53,11 +56,11 @@ class _Printer:
         self._sink = self._text.advance("%scratch", "i8", ZEROS_BYTES)
         self._false = Register(self._text.let("load i1, ptr %scratch"), BOOL)
 
+    def _slot(self, n: int) -> str:
+        return self._text.let(f"load i64, ptr {self._text.advance('%slots', 'i64', n)}")
+
     def _buffer(self, n: int) -> str:
-        f = self._text
-        entry, start = (
-            f.let(f"load i64, ptr {f.advance('%slots', 'i64', 2 * n + k)}") for k in (0, 1)
-        )
+        f, entry, start = self._text, self._slot(2 * n), self._slot(2 * n + 1)
         return f.advance(f.let(f"load ptr, ptr {f.advance('%table', 'ptr', entry)}"), "i8", start)
 
     def source(self) -> str:

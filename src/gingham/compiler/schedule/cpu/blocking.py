@@ -11,12 +11,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import lru_cache, partial
 
 from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.ir import Kernel, Load
 from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.cpu.nest import Axis, Blocks
 from gingham.compiler.schedule.cpu.tiling import BLOCK_ROWS, Layout
+from gingham.graph.sizes import Size, derived, estimating, typical
 
 GROUP_COLUMNS = 256  # NC
 MOST_TERMS = 256  # KC
@@ -30,12 +32,16 @@ STRAGGLING = 0.25  # of a block: how long the last thread is waited for
 
 
 class Blocking:
+    """`block_rows` and `group_panels` may be sizes, which `most_rows` and `most_panels` bound."""
+
+    @estimating()
     def __init__(self, kernel: Kernel, layout: Layout, machine: Machine, threads: int) -> None:
         self._kernel, self.gemm, self.column = kernel, layout.gemm, layout.column
         self.mr, self.nr = layout.tile.rows, layout.tile.vectors * machine.lanes
         self.columns = kernel.extents[self.column]
         self.panels = ceil_div(self.columns, self.nr)
-        self.terms = self._parts(layout.tile.vectors, machine.l1_bytes // 4)
+        self.most_terms = min(MOST_TERMS, machine.l1_bytes // 4 // self.nr)
+        self.terms = self._parts(layout.tile.vectors)
 
         self.packs_a = self._is_a_worth_packing()
         if self.packs_a:  # the rows of a block must then be contiguous
@@ -45,17 +51,21 @@ class Blocking:
 
         tiles, self.group_panels = self._shape_of_a_block(threads)
         self.block_rows = tiles * self.mr
+        self.most_rows = BLOCK_ROWS if isinstance(tiles, Size) else self.block_rows
+        self.most_panels = (
+            GROUP_COLUMNS // self.nr if isinstance(tiles, Size) else self.group_panels
+        )
         is_b_scattered = self._between_terms(self.gemm.b) >= max(FAR, self.nr + 1)
         self.packs_b = layout.needs_packing or (is_b_scattered and tiles >= FEWEST_USES)
         self.counts = self._counts(tiles, self.group_panels)
 
-    def _parts(self, vectors: int, panel_floats: int) -> Blocks:
+    def _parts(self, vectors: int) -> Blocks:
         kernel = self._kernel
         serial = [Axis(i, kernel.extents[i]) for i in range(kernel.rank, len(kernel.extents))]
         most = max(1, UNROLLED_FMAS // (self.mr * vectors))
         unroll = max(n for n in range(1, most + 1) if serial[-1].extent % n == 0)
         serial[-1] = serial[-1]._replace(step=unroll)
-        return Blocks(serial, min(MOST_TERMS, panel_floats // self.nr) // unroll)
+        return Blocks(serial, self.most_terms // unroll)
 
     def _between_terms(self, operand: Load) -> int:
         return abs(operand.offset.coefficient(len(self._kernel.extents) - 1))
@@ -65,26 +75,17 @@ class Blocking:
         a, last = self.gemm.a, self.gemm.m[-1]
         return (
             a.offset.coefficient(last) == 1
-            and (last > 0 or not self._kernel.length)
             and self._between_terms(a) >= FAR
             and self._kernel.extents[last] >= FEWEST_PACKED_TILES * self.mr
             and self.panels >= FEWEST_USES
         )
 
     def _shape_of_a_block(self, threads: int) -> tuple[int, int]:
-        """In tiles and panels. Large blocks read less, and small ones keep the threads even."""
-        tiles = ceil_div(self.rows, self.mr)
-        gemms = math.prod(self._kernel.parallel) // (self.rows * self.columns)
-
-        def duration(shape: tuple[int, int]) -> float:
-            height, width = shape
-            blocks = gemms * ceil_div(tiles, height) * ceil_div(self.panels, width)
-            turns = ceil_div(blocks, threads) + STRAGGLING * (threads > 1)
-            return turns * (height + TILES_TO_READ_B) * (width + PANELS_TO_READ_A)
-
-        heights = _even_pieces(tiles, BLOCK_ROWS // self.mr)
-        widths = _even_pieces(self.panels, GROUP_COLUMNS // self.nr)
-        return min(itertools.product(heights, widths), key=duration)
+        """In tiles and panels, chosen again for each shape."""
+        gemms = typical(math.prod(self._kernel.parallel) // (self.rows * self.columns))
+        best = partial(_best_block, gemms, BLOCK_ROWS // self.mr, GROUP_COLUMNS // self.nr, threads)
+        whole = ceil_div(self.rows, self.mr), self.panels
+        return derived(lambda *x: best(*x)[0], *whole), derived(lambda *x: best(*x)[1], *whole)
 
     def _counts(self, tiles: int, panels: int) -> dict[int, int]:
         """Blocks along each index, the slowest first. The first of `m` stands for all rows."""
@@ -99,6 +100,22 @@ class Blocking:
             return batch | across | down
         # Rows that come first stay slowest: a thread then has the same ones in the next kernel.
         return (down | batch if gemm.m[0] == 0 else batch | down) | across
+
+
+@lru_cache(256)
+def _best_block(
+    gemms: int, most_tiles: int, most_panels: int, threads: int, tiles: int, panels: int
+) -> tuple[int, int]:
+    """Its tiles and panels. Large blocks read less, and small ones keep the threads even."""
+
+    def duration(shape: tuple[int, int]) -> float:
+        height, width = shape
+        blocks = gemms * ceil_div(tiles, height) * ceil_div(panels, width)
+        turns = ceil_div(blocks, threads) + STRAGGLING * (threads > 1)
+        return turns * (height + TILES_TO_READ_B) * (width + PANELS_TO_READ_A)
+
+    heights, widths = _even_pieces(tiles or 1, most_tiles), _even_pieces(panels or 1, most_panels)
+    return min(itertools.product(heights, widths), key=duration)
 
 
 def _even_pieces(whole: int, longest: int) -> list[int]:

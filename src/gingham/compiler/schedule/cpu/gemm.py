@@ -17,7 +17,7 @@ whether either is better packed first. One work-group does this:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gingham.compiler.integers import ceil_div
@@ -27,10 +27,11 @@ from gingham.compiler.loops.ir import Operand, Variable
 from gingham.compiler.schedule.cpu import nest, tiling
 from gingham.compiler.schedule.cpu.blocking import Blocking
 from gingham.compiler.schedule.cpu.machine import Machine
-from gingham.compiler.schedule.cpu.nest import Scheduled, Span
+from gingham.compiler.schedule.cpu.nest import Scheduled, Span, with_lanes
 from gingham.compiler.schedule.cpu.packing import Panels
 from gingham.compiler.schedule.point import Point, buffers
-from gingham.graph.dtypes import BOOL, FLOAT32, INT64
+from gingham.graph.dtypes import BOOL, FLOAT32, INT32, INT64
+from gingham.graph.sizes import Size, estimating, typical
 
 MOST_FINISHED = 3  # vectors at once in an epilogue; more would spill, and compile slowly
 
@@ -51,12 +52,19 @@ class _Part(NamedTuple):
     packed_a: Pointer | None
 
 
+class _Columns(NamedTuple):
+    """Those of a panel. If their number is a size, the last vector of these has fewer."""
+
+    most: int
+    left: int | None = None  # the number, in that case
+
+
 class _Operands(NamedTuple):
     """What a tile reads, before the terms' own offsets are added."""
 
     rows: list[Pointer]
     panel: Pointer
-    columns: int
+    columns: _Columns
 
 
 def schedule(kernel: Kernel, machine: Machine, threads: int) -> Scheduled:
@@ -71,27 +79,26 @@ class _Writer:
         self.layout = tiling.best_layout(kernel, machine, may_pack=False)
         self.cut = cut = Blocking(kernel, self.layout, machine, threads)
         self.gemm, self.mr, self.nr = cut.gemm, cut.mr, cut.nr
-        self.rows = self.point.extent(cut.gemm.m)
-        self.a_panels = Panels(cut.gemm.a, cut.gemm.m[-1], cut.mr, cut.terms)
-        self.b_panels = Panels(cut.gemm.b, cut.column, cut.nr, cut.terms)
+        self.rows = cut.rows
+        self.a_panels = Panels(cut.gemm.a, cut.gemm.m[-1], cut.mr, cut.terms, cut.most_terms)
+        self.b_panels = Panels(cut.gemm.b, cut.column, cut.nr, cut.terms, cut.most_terms)
         self.a_offset = self.a_panels.offset if cut.packs_a else cut.gemm.a.offset
         self.b_offset = self.b_panels.offset if cut.packs_b else cut.gemm.b.offset
         self.row_step = 1 if cut.packs_a else self.layout.tile.row_step
         if self.row_step is None:
-            self.row_positions = code.local("rows", INT64, cut.block_rows)
+            self.row_positions = code.local("rows", INT64, cut.most_rows)
         if cut.packs_b:
             self.b_memory = code.local("b", FLOAT32, cut.nr * self.b_panels.depth)
         if cut.packs_a:
-            self.a_memory = code.local("a", FLOAT32, cut.block_rows * self.a_panels.depth)
-        self.sums = code.local("sums", FLOAT32, cut.group_panels * cut.block_rows * cut.nr)
+            self.a_memory = code.local("a", FLOAT32, cut.most_rows * self.a_panels.depth)
+        self.sums = code.local("sums", FLOAT32, cut.most_panels * cut.most_rows * cut.nr)
 
     def scheduled(self) -> Scheduled:
         code, cut = self.code, self.cut
         block, following = self._locate(code.group), self._locate(code.group + 1)
-        with code.when(self._is_within_length(block)):
-            self._find_rows(block)
-            with code.loop(0, cut.terms.count) as part:
-                self._sum_part(block, following, part)
+        self._find_rows(block)
+        with code.loop(0, cut.terms.count, is_entered=True) as part:
+            self._sum_part(block, following, part)
         groups = math.prod(cut.counts.values())
         description = (
             f"tile, {self.mr} x {self.nr} of i{cut.column}, "
@@ -99,19 +106,14 @@ class _Writer:
             + ", A packed" * cut.packs_a
             + ", B packed" * cut.packs_b
         )
-        return Scheduled(code.finish(), groups, self.layout.cost / groups, description)
+        return Scheduled(
+            code.finish(), groups, self.layout.cost / max(1, typical(groups)), description
+        )
 
     def _locate(self, group: Integer) -> _Block:
         indices = self.code.unravel(group, self.cut.counts)
         indices[self.cut.column] *= self.cut.group_panels * self.nr
         return _Block(indices, indices.pop(self.gemm.m[0]) * self.cut.block_rows)
-
-    def _is_within_length(self, block: _Block) -> Operand | None:
-        if not self.kernel.length:
-            return None
-        if 0 in self.gemm.m:
-            return self.code.compare("lt", block.first_row, self.rows)
-        return self.code.compare("lt", block.indices[0], self.point.extent([0]))
 
     def _row_indices(self, row: Integer) -> Indices:
         return self.code.unravel(row, {i: self.kernel.extents[i] for i in self.gemm.m})
@@ -124,7 +126,7 @@ class _Writer:
         code = self.code
         if self.row_step is not None:
             return
-        with code.loop(0, self.cut.block_rows) as n:
+        with code.loop(0, self.cut.block_rows, is_entered=True) as n:
             row = code.minimum(block.first_row + n, self.rows - 1)
             start = self._pointer(self.gemm.a, block.indices | self._row_indices(row))
             code.store(self.row_positions + n, code.operand(start.position))
@@ -175,28 +177,39 @@ class _Writer:
         else:
             panel = self._pointer(self.gemm.b, block.indices)
         count = code.minimum(self.rows - block.first_row, cut.block_rows)
-        tail = cut.columns % self.nr
-        is_full: Iterable[bool] = [not tail]
-        if tail and cut.panels > 1:
-            is_full = code.either(code.compare("lt", first, cut.columns - tail))
-        for full in is_full:
-            columns = self.nr if full else tail
+        for columns in self._cases_of_columns(first):
             with code.loop(0, count, self.mr, is_entered=True) as tile:
                 self._prefetch_share(upcoming, tile)
                 # With K in one part, all tiles use one place, which stays in the nearest cache.
-                sums = self.sums + (earlier + tile * self.nr if cut.terms.count > 1 else 0)
+                sums = self.sums + (earlier + tile * self.nr if cut.terms.count != 1 else 0)
                 rows = self._rows_of_tile(block, part, tile)
                 self._sum_tile(part, _Operands(rows, panel, columns), sums)
                 with code.when(part.is_last):
                     self._finish(block, sums, tile, code.minimum(tile + self.mr, count), columns)
 
+    def _cases_of_columns(self, first: Integer) -> Iterator[_Columns]:
+        """Yields the columns of the panel that starts here, in a branch for each possibility."""
+        code, columns, nr = self.code, self.cut.columns, self.nr
+        tail = columns % nr
+        if not tail or (self.cut.panels == 1 and not isinstance(tail, Size)):
+            yield _Columns(tail or nr)
+            return
+        for is_full in code.either(code.compare("lt", first, columns - tail)):
+            if is_full or not isinstance(tail, Size):
+                yield _Columns(nr if is_full else tail)
+                continue
+            for vectors in range(1, nr // self.lanes + 1):
+                with code.when(code.compare("eq", ceil_div(tail, self.lanes), vectors)):
+                    yield _Columns(vectors * self.lanes, tail)
+
+    @estimating()
     def _prefetch_share(self, upcoming: Integer, tile: Integer) -> None:
         """The tiles of a block fetch the lines of a part of B between them, each line once."""
         code, cut, b = self.code, self.cut, self.gemm.b
         if 4 * self.kernel.footprint(b) <= self.machine.l2_bytes // 2:
             return
         box, line_floats = cut.terms.lengths | {cut.column: self.nr}, self.machine.line_bytes // 4
-        steps = {i: abs(b.offset.coefficient(i)) for i in box}
+        steps = {i: abs(typical(b.offset.coefficient(i))) for i in box}
         in_a_line = {i: max(1, line_floats // max(1, step)) for i, step in steps.items()}
         order = sorted(box, key=lambda i: -steps[i])
         lines = {i: ceil_div(box[i], in_a_line[i]) for i in order}
@@ -207,16 +220,18 @@ class _Writer:
             code.prefetch(self.point.memory[b.buffer] + (upcoming + code.terms(b.offset, indices)))
 
     def _sum_tile(self, part: _Part, operands: _Operands, sums: Pointer) -> None:
-        code, vectors = self.code, ceil_div(operands.columns, self.lanes)
+        code, vectors = self.code, ceil_div(operands.columns.most, self.lanes)
         zero = constant(0, FLOAT32, self.lanes)
         totals = [[code.variable(zero) for _ in range(vectors)] for _ in range(self.mr)]
+        # Before the loop, where the builder will find it again.
+        self._last_mask(operands.columns, (vectors - 1) * self.lanes)
         self._over_terms(part.spans, {}, lambda terms: self._multiply_add(operands, terms, totals))
         has_earlier = code.compare("ne", part.number, 0)
         for r, row in enumerate(totals):
             for n, variable in enumerate(row):
                 at = sums + (r * self.nr + n * self.lanes)
                 total: Operand = variable
-                if self.cut.terms.count > 1:
+                if self.cut.terms.count != 1:
                     total = code.apply("add", total, code.load(at, self.lanes, mask=has_earlier))
                 code.store(at, total)
 
@@ -225,7 +240,7 @@ class _Writer:
     ) -> None:
         if not spans:
             return body(terms)
-        axis, start, stop, _ = spans[0]
+        axis, start, stop = spans[0]
 
         def trip(first: Integer) -> None:
             for n in range(axis.step):
@@ -252,17 +267,25 @@ class _Writer:
             for b, total in zip(bs, row_totals, strict=True):
                 code.assign(total, code.apply("mad", element, b, total))
 
-    def _load_row(self, at: Pointer, columns: int) -> list[Operand]:
+    def _load_row(self, at: Pointer, columns: _Columns) -> list[Operand]:
         """A row of a panel. Lanes past the end of B are zero, and their memory is not touched."""
-        row: list[Operand] = []
-        for start in range(0, columns, self.lanes):
-            exists = [start + n < columns for n in range(self.lanes)]
-            mask = None if self.cut.packs_b or all(exists) else constant(exists, BOOL)
-            row.append(self.code.load(at + start, self.lanes, mask=mask))
-        return row
+        starts = range(0, columns.most, self.lanes)
+        masks = [*[None] * len(starts[1:]), self._last_mask(columns, starts[-1])]
+        pairs = zip(starts, masks, strict=True)
+        return [self.code.load(at + start, self.lanes, mask=mask) for start, mask in pairs]
+
+    def _last_mask(self, columns: _Columns, start: int) -> Operand | None:
+        code, lanes = self.code, range(start, start + self.lanes)
+        if self.cut.packs_b or (columns.left is None and lanes[-1] < columns.most):
+            return None
+        if columns.left is None:
+            return constant([n < columns.most for n in lanes], BOOL)
+        return code.apply(
+            "lt", constant(lanes, INT32), code.cast(code.operand(columns.left), INT32)
+        )
 
     def _finish(
-        self, block: _Block, sums: Pointer, tile: Integer, stop: Integer, columns: int
+        self, block: _Block, sums: Pointer, tile: Integer, stop: Integer, columns: _Columns
     ) -> None:
         """The epilogue, for the rows of a tile up to `stop`."""
         code, column = self.code, self.cut.column
@@ -270,19 +293,22 @@ class _Writer:
         first = indices.pop(column)
 
         def epilogue(point: Point, n: Integer, count: int) -> None:
-            inner = point.inner({column: first + n}, ((column, count),) if count > 1 else ())
-            inner.values[self.gemm.total] = code.load(sums + ((row - tile) * self.nr + n), count)
+            inner = with_lanes(point, column, first + n, count, self.lanes)
+            at = sums + ((row - tile) * self.nr + n)
+            inner.values[self.gemm.total] = code.load(at, inner.width)
             inner.store()
             inner.prefetch(self.gemm.m[-1], self.mr, self.machine.l1_bytes // 4)
 
-        vectors, rest = divmod(columns, self.lanes)
+        vectors, rest = divmod(columns.most, self.lanes)
+        if columns.left is not None:
+            vectors, rest = vectors - 1, columns.left - (vectors - 1) * self.lanes
         # Vectors that are finished together hide each other's latency.
         step = self.lanes * max(n for n in range(1, MOST_FINISHED + 1) if vectors % n == 0)
         with code.loop(tile, stop, is_entered=True) as row:
             point = self.point.inner(indices | self._row_indices(block.first_row + row))
             point.hoist(range(len(self.kernel.code)))
             if vectors:
-                with code.loop(0, columns - rest, step) as n:
+                with code.loop(0, vectors * self.lanes, step) as n:
                     epilogue(point, n, step)
             if rest:
-                epilogue(point, columns - rest, rest)
+                epilogue(point, vectors * self.lanes, rest)

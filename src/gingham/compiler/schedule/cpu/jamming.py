@@ -11,6 +11,7 @@ from gingham.compiler.kernel.ir import Kernel, Load
 from gingham.compiler.kernel.unrolling import unroll_and_jam
 from gingham.compiler.schedule.cpu import vectorise
 from gingham.compiler.schedule.cpu.machine import Machine
+from gingham.graph.sizes import estimating
 
 FEWEST_POINTS = 1 << 14  # a smaller kernel is not worth the longer compilation
 FEWEST_LOADS = 8  # for each point, below which a kernel with no reduction waits for memory anyway
@@ -19,12 +20,13 @@ LONGEST_CODE = 260
 MOST_LOADS_LEFT = 0.85  # of those that the neighbours would do apart
 
 
+@estimating()
 def jammed(kernel: Kernel, machine: Machine) -> Kernel:
     is_light = not kernel.reductions and len(kernel.loads) < FEWEST_LOADS * len(kernel.stores)
     if kernel.points < FEWEST_POINTS or is_light or kernel.is_scatter:
         return kernel
     lanes = {index for index, _ in vectorise.choose(kernel, machine).lanes}
-    for index in reversed(range(bool(kernel.length), kernel.rank)):
+    for index in reversed(range(kernel.rank)):
         sums = len(kernel.reductions)
         most = min(MOST_NEIGHBOURS, LONGEST_CODE // len(kernel.code))
         most = min(most, machine.spare_registers * 2 // 3 // sums) if sums else most

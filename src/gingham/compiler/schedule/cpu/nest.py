@@ -15,6 +15,7 @@ from gingham.compiler.loops.ir import Function
 from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.point import Point, buffer_dtypes
 from gingham.graph.dtypes import INT64
+from gingham.graph.sizes import Size, maximum
 
 
 class Scheduled(NamedTuple):
@@ -49,12 +50,11 @@ class Axis(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A part of an axis: whole steps, unless it ends where the axis does, or `is_ragged`."""
+    """A part of an axis: whole steps, unless it ends where the axis does."""
 
     axis: Axis
     start: Integer
     stop: Integer | None  # None for a single trip
-    is_ragged: bool = False  # it may stop anywhere, even before it starts
 
 
 class Blocks:
@@ -64,7 +64,7 @@ class Blocks:
         self._axes = axes
         self._lengths: list[int] = []  # in trips
         for axis in reversed(axes):
-            pieces = ceil_div(axis.trips, max(1, most_trips))
+            pieces = ceil_div(axis.trips, maximum(1, most_trips))
             self._lengths.insert(0, ceil_div(axis.trips, pieces))
             most_trips //= axis.trips
         self._counts = [ceil_div(a.trips, n) for a, n in zip(axes, self._lengths, strict=True)]
@@ -76,7 +76,7 @@ class Blocks:
         positions = code.unravel(block, dict(enumerate(self._counts))).values()
         for axis, length, position in zip(self._axes, self._lengths, positions, strict=True):
             start = position * (length * axis.step)
-            stop = code.minimum(start + length * axis.step, axis.extent) if length > 1 else None
+            stop = code.minimum(start + length * axis.step, axis.extent) if length != 1 else None
             result.append(Span(axis, start, stop))
         return result
 
@@ -90,32 +90,27 @@ def run_over(
     """
     if not spans:
         return body(point)
-    code, ((number, extent, step), start, stop, is_ragged) = point.code, spans[0]
+    code, ((number, extent, step), start, stop) = point.code, spans[0]
     if not point.lanes and not point.kernel.is_scatter:
         point.hoist(range(len(point.kernel.code)))
     if (condition := point.condition()) and not is_masked:
         with code.when(condition):
             return run_over(point.inner({}), spans, body, is_masked=True)
 
-    def trip(index: Integer, count: int) -> None:
-        lanes = ((number, count),) if count > 1 else ()
-        run_over(point.inner({number: index}, lanes), spans[1:], body, is_masked=is_masked)
-
     def full_or_tail(index: Integer) -> None:
         tail = extent % step
         for is_full in code.either(code.compare("lt", index, extent - tail)) if tail else [True]:
-            trip(index, step if is_full else tail)
+            inner = with_lanes(point, number, index, step if is_full else tail, step)
+            run_over(inner, spans[1:], body, is_masked=is_masked)
 
     if stop is None:
         return full_or_tail(start)
-    if not is_ragged:
-        with code.loop(start, stop, step, is_entered=True) as index:
-            return full_or_tail(index)
-    with code.when(code.compare("lt", start, stop)):
-        whole = stop - code.divide(stop - start, step)[1]
-        with code.loop(start, whole, step) as index:
-            trip(index, step)
-        if step > 1:
-            with code.loop(whole, stop) as index:
-                trip(index, 1)
-    return None
+    with code.loop(start, stop, step, is_entered=True) as index:
+        return full_or_tail(index)
+
+
+def with_lanes(point: Point, index: int, first: Integer, count: int, step: int) -> Point:
+    """The point for `count` values of an index. A size takes `step` lanes, with a mask."""
+    if isinstance(count, Size):
+        return point.ragged(index, first, step)
+    return point.inner({index: first}, ((index, count),) if count > 1 else ())

@@ -13,6 +13,7 @@ from gingham.compiler.loops.builder import Integer, Pointer
 from gingham.compiler.schedule.cpu.nest import Axis, Blocks, Span, run_over
 from gingham.compiler.schedule.point import Point
 from gingham.graph.affine import Affine, flat_offset
+from gingham.graph.sizes import common_factor, has_sizes
 
 TRANSPOSED_TERMS, TRANSPOSED_NEIGHBOURS = 4, 8  # the most that are turned in registers at once
 
@@ -23,11 +24,13 @@ class Panels:
     An operand that is not contiguous along the index is transposed, into a single panel.
     """
 
-    def __init__(self, source: Load, index: int, width: int, terms: Blocks) -> None:
+    def __init__(self, source: Load, index: int, width: int, terms: Blocks, most: int) -> None:
+        """A block of `terms` has no more than `most`."""
         self._source, self._index, self._width, self._lengths = source, index, width, terms.lengths
         shape = tuple(terms.lengths.values())
         self.offset = flat_offset([*map(Affine.of, terms.lengths)], shape) * width  # of a term
-        self.depth = math.prod(shape) | 1  # in terms; an odd one spreads the panels over the cache
+        # In terms. An odd depth spreads the panels over the cache.
+        self.depth = (most if has_sizes(shape) else math.prod(shape)) | 1
 
     def pack(
         self, point: Point, memory: Pointer, part: Sequence[Span], first: Integer, stop: Integer
@@ -41,7 +44,7 @@ class Panels:
         if self._source.offset.coefficient(self._index) == 1:
             terms, neighbours, pitch = 1, self._width, self.depth
         else:
-            terms = math.gcd(TRANSPOSED_TERMS, self._lengths[part[-1].axis.number])
+            terms = math.gcd(TRANSPOSED_TERMS, common_factor(self._lengths[part[-1].axis.number]))
             neighbours, pitch = math.gcd(TRANSPOSED_NEIGHBOURS, self._width), 1
 
         def copy(inner: Point) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from gingham.compiler.integers import ceil_div, power_below
+from gingham.compiler.integers import ceil_div, power_above, power_below
 from gingham.compiler.kernel.ir import Kernel, StagedKernel
 from gingham.compiler.schedule.cpu import nest, vectorise
 from gingham.compiler.schedule.cpu.machine import Machine
@@ -17,6 +17,7 @@ from gingham.compiler.schedule.cpu.vectorise import Vectorisation
 from gingham.compiler.schedule.point import Point, with_locals
 from gingham.compiler.schedule.vectors import Lanes
 from gingham.graph.affine import each_index, flat_offset
+from gingham.graph.sizes import Size, typical, upper_bound
 
 STREAMS = 4  # rows of float32 that the stages have in use at once, about
 
@@ -37,7 +38,7 @@ def schedule(kernel: StagedKernel, machine: Machine) -> Scheduled:
         spans = []
         for axis in how.axes(stage):
             if axis.number > last:
-                spans.append(Span(axis, 0, axis.extent if axis.trips > 1 else None))
+                spans.append(Span(axis, 0, axis.extent if axis.trips != 1 else None))
             elif axis.number == last and height > axis.step:
                 spans.append(
                     Span(axis, first[last], code.minimum(first[last] + height, axis.extent))
@@ -52,12 +53,15 @@ def schedule(kernel: StagedKernel, machine: Machine) -> Scheduled:
 
 def _tile_height(kernel: StagedKernel, machine: Machine) -> int:
     """Rows along the last outer index: a power of two, or else all of them."""
-    row_bytes = max(
-        4 * STREAMS * max(stage.points for stage in kernel.stages) // kernel.rows,
-        sum(x.row_size * x.dtype.itemsize for x in kernel.locals),
-    )
-    fitting = power_below(machine.l1_bytes // row_bytes)
-    return min(fitting, kernel.outer[-1]) if kernel.outer else 1
+    longest = max(typical(stage.points // kernel.rows) for stage in kernel.stages)
+    held = [x.row_size * x.dtype.itemsize for x in kernel.locals]
+    row_bytes = max(4 * STREAMS * longest, typical(sum(held)))
+    most = machine.l2_bytes // 2 // max(1, sum(map(upper_bound, held)))
+    fitting = power_below(min(machine.l1_bytes // row_bytes, most))
+    if not kernel.outer:
+        return 1
+    rows = kernel.outer[-1]
+    return min(fitting, power_above(typical(rows)) if isinstance(rows, Size) else rows)
 
 
 def _vectorised(

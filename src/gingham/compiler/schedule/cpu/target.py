@@ -16,6 +16,7 @@ from gingham.compiler.schedule.cpu import gemm, jamming, rows, tiling, vectorise
 from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.cpu.nest import CpuRoutine, Scheduled
 from gingham.compiler.target import Packing, RowFusion, Target
+from gingham.graph.sizes import Size, estimating, typical
 
 MOST_BUFFERS = 24  # each needs a pointer in the inner loop
 WINOGRAD_SAVING = 25
@@ -46,21 +47,24 @@ class CpuTarget(Target):
             machine=machine,
         )
 
+    @estimating()
     def thin_gemm(self, kernel: Kernel) -> Gemm | None:
         tiled = tiling.best_layout(kernel, self.machine, may_pack=True)
         for way in tiled.gemm, tiled.gemm.swapped():
-            if tiling.may_be_columns(kernel, way) and self._dotted(kernel, way) < tiled.cost:
+            if self._dotted(kernel, way) < tiled.cost:
                 return way
         return None
 
     def _dotted(self, kernel: Kernel, way: Gemm) -> float:
         """The cost with K along the lanes, which suits a GEMM with too few columns to fill them."""
         columns, run = math.prod(kernel.extents[i] for i in way.n), kernel.extents[-1]
-        if columns > MOST_DOTTED_COLUMNS or way.a.offset.coefficient(len(kernel.extents) - 1) != 1:
+        is_thin = not isinstance(columns, Size) and columns <= MOST_DOTTED_COLUMNS
+        if not is_thin or way.a.offset.coefficient(len(kernel.extents) - 1) != 1:
             return math.inf
         summing = kernel.points / run * ceil_div(run, self.machine.lanes) * 1.5
-        return summing + 20 * math.prod(kernel.parallel) + kernel.elements(way.b) + LAUNCH_FMAS
+        return summing + 20.0 * math.prod(kernel.parallel) + kernel.elements(way.b) + LAUNCH_FMAS
 
+    @estimating()
     def packing(self, kernel: Kernel) -> Packing | None:
         layout = tiling.best_layout(kernel, self.machine, may_pack=True)
         way = layout.gemm
@@ -72,7 +76,7 @@ class CpuTarget(Target):
         return Packing(way.b, layout.column, tiling.MOST_VECTORS * self.machine.lanes)
 
     def terms_per_split(self, kernel: Kernel) -> int | None:
-        terms, outputs = math.prod(kernel.serial), math.prod(kernel.parallel)
+        terms, outputs = (typical(math.prod(box)) for box in (kernel.serial, kernel.parallel))
         if kernel.gemm:
             part = max(SHORTEST_GEMM_SPLIT, terms * outputs // ENOUGH_OUTPUTS)
             return part if terms >= 2 * part else None
@@ -80,6 +84,7 @@ class CpuTarget(Target):
         part = VECTORS_PER_SPLIT * self.machine.lanes if by_terms else TERMS_PER_SPLIT
         return part if terms > (2 if outputs < 1024 else 8) * part else None
 
+    @estimating()
     def row_bytes(self, stages: Sequence[Kernel], row_count: int) -> int | None:
         """A sum over windows that overlap stays alone, where it can be unrolled and jammed."""
         sums = (x for x in stages if len(x.serial) > 1 and not any(y.shift for y in x.loads))

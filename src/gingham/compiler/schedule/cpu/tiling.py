@@ -14,6 +14,7 @@ from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.ir import Gemm, Kernel
 from gingham.compiler.schedule.cpu.cost import cycles_per_point
 from gingham.compiler.schedule.cpu.machine import Machine
+from gingham.graph.sizes import Size
 
 MOST_VECTORS = 4  # across a tile
 MOST_POINTERS = 8  # rows of a tile, when each needs an integer register
@@ -52,16 +53,10 @@ def best_layout(kernel: Kernel, machine: Machine, may_pack: bool) -> Layout:
     choices = [
         _layout(kernel, gemm, column, machine)
         for gemm in (kernel.gemm, kernel.gemm.swapped())
-        if may_be_columns(kernel, gemm)
         for column in gemm.n
         if may_pack or gemm.b.offset.coefficient(column) == 1 or is_transposable(kernel, gemm)
     ]
     return min(choices, key=lambda layout: layout.cost)
-
-
-def may_be_columns(kernel: Kernel, gemm: Gemm) -> bool:
-    """Whether `n` may run along the lanes. An index whose extent is not yet known may not."""
-    return not kernel.length or 0 not in gemm.n
 
 
 def is_transposable(kernel: Kernel, gemm: Gemm) -> bool:
@@ -70,16 +65,16 @@ def is_transposable(kernel: Kernel, gemm: Gemm) -> bool:
 
 
 def _layout(kernel: Kernel, gemm: Gemm, column: int, machine: Machine) -> Layout:
-    columns = kernel.extents[column]
+    columns = _nominal(kernel.extents[column], 12 * machine.lanes)
     vectors = ceil_div(columns, machine.lanes)
-    rows = math.prod(kernel.extents[i] for i in gemm.m)
+    rows = _nominal(math.prod(kernel.extents[i] for i in gemm.m), 48)
 
     def cost_per_term(tile: Tile) -> float:
         full, rest = divmod(vectors, tile.vectors)
         across = full * _term_cost(tile.rows, tile.vectors) + (rest and _term_cost(tile.rows, rest))
         return ceil_div(rows, tile.rows) * across
 
-    tile = min(_tiles(kernel, gemm, vectors, machine), key=cost_per_term)
+    tile = min(_tiles(kernel, gemm, rows, vectors, machine), key=cost_per_term)
     lanes = ((column, min(columns, machine.lanes)),)
     finishing = cycles_per_point(kernel, kernel.epilogue, kernel.stores, lanes, machine.lanes)
     is_packed = gemm.b.offset.coefficient(column) != 1
@@ -88,19 +83,23 @@ def _layout(kernel: Kernel, gemm: Gemm, column: int, machine: Machine) -> Layout
     return Layout(gemm, column, tile, summing + finishing * math.prod(kernel.parallel) + packing)
 
 
+def _nominal(extent: int, grain: int) -> int:
+    """The extent to choose a tile for. One that changes must not favour a tile that divides it."""
+    return ceil_div(extent.typical, grain) * grain if isinstance(extent, Size) else extent
+
+
 def _term_cost(rows: int, vectors: int) -> float:
     """A term is bound by its multiply-adds, by its loads, or by latency."""
     return max(rows * vectors, LOAD_FMAS * (rows + vectors), IN_FLIGHT) + LOOP_FMAS
 
 
-def _tiles(kernel: Kernel, gemm: Gemm, vectors: int, machine: Machine) -> Iterator[Tile]:
+def _tiles(kernel: Kernel, gemm: Gemm, rows: int, vectors: int, machine: Machine) -> Iterator[Tile]:
     """The widest first. The sums, one row of B and one element of A must fit the registers."""
     last = gemm.m[-1]
-    rows = math.prod(kernel.extents[i] for i in gemm.m)
     step = gemm.a.offset.coefficient(last)
     for width in range(min(vectors, MOST_VECTORS), 0, -1):
         fit = (machine.spare_registers - width) // width
         most = min(fit, MOST_POINTERS if step % ALIASING == 0 else MOST_ROWS)
-        even = range(most, 0, -1) if last or not kernel.length else ()
-        yield from (Tile(n, width, step) for n in even if not kernel.extents[last] % n)
+        even = (n for n in range(most, 0, -1) if not kernel.extents[last] % n)
+        yield from (Tile(n, width, step) for n in even)
         yield from (Tile(n, width, None) for n in range(min(fit, rows, MOST_POINTERS), 0, -1))

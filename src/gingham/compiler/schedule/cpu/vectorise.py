@@ -20,14 +20,16 @@ from gingham.compiler.schedule.accumulators import Accumulators
 from gingham.compiler.schedule.cpu import nest
 from gingham.compiler.schedule.cpu.cost import cycles_per_point
 from gingham.compiler.schedule.cpu.machine import Machine
-from gingham.compiler.schedule.cpu.nest import Axis, Blocks, Scheduled, Span, run_over
+from gingham.compiler.schedule.cpu.nest import Axis, Blocks, Scheduled, Span, run_over, with_lanes
 from gingham.compiler.schedule.point import Point, buffers
 from gingham.compiler.schedule.vectors import Lanes
+from gingham.graph.sizes import Size, estimating, typical
 
 GROUP_CYCLES = 2000  # enough to hide the divisions that find a work-group's indices
 PREFETCHED_STEPS = 2  # of the jammed index
 ACCUMULATORS = 4  # vectors in flight, to hide the latency of an addition
 TRANSPOSED_ROWS = 4
+VECTORS_PER_MASK = 6
 
 
 class Vectorisation(NamedTuple):
@@ -56,7 +58,7 @@ def cheapest(
     kernel: Kernel, machine: Machine, is_allowed: Callable[[Lanes], bool]
 ) -> Vectorisation:
     inner, outer = kernel.needed_for(kernel.terms), kernel.epilogue
-    terms = math.prod(kernel.serial)
+    terms = typical(math.prod(kernel.serial))
 
     def priced(lanes: Lanes) -> Vectorisation:
         by_terms = Vectorisation(0, lanes).is_by_terms(kernel)
@@ -80,28 +82,38 @@ def _candidates(kernel: Kernel, machine: Machine) -> Iterator[Lanes]:
 
     def is_sound(width: int) -> bool:
         # Across a loop, LLVM keeps a long vector of any other width as scalars.
-        return not kernel.serial or width <= machine.lanes or width == power_below(width)
+        is_ragged = isinstance(width, Size)
+        return (
+            is_ragged or not kernel.serial or width <= machine.lanes or width == power_below(width)
+        )
+
+    def at_most(width: int, extent: int) -> int:
+        """Along an extent that changes, the last vector is masked, and should be one of many."""
+        if not isinstance(extent, Size) or extent % width == 0:
+            return min(width, typical(extent))
+        return min(width, max(machine.lanes, power_below(typical(extent) // VECTORS_PER_MASK)))
 
     def run_of(extent: int) -> int:
-        widths = [min(most >> n, extent) for n in range(most.bit_length())]
+        widths = [at_most(most >> n, extent) for n in range(most.bit_length())]
         return next(n for n in widths if is_sound(n) and is_sound(extent % n))
 
-    adjacent = {i for x in kernel.accesses for i, step in x.offset.terms if abs(step) == 1}
+    adjacent = {i for x in kernel.accesses for i, step in x.offset.terms if step in (1, -1)}
     parallel = sorted({i for i in adjacent if i < rank} | set(range(rank)[-1:]), reverse=True)
     for index in parallel:
         yield ((index, run_of(extents[index])),)
-        if index and extents[index] < machine.lanes:
+        if index and not isinstance(extents[index], Size) and extents[index] < machine.lanes:
             rows = max(
                 machine.lanes // math.gcd(machine.lanes, extents[index]), most // extents[index]
             )
-            rows = min(rows, extents[index - 1], 4 * machine.lanes // extents[index])
+            rows = at_most(min(rows, 4 * machine.lanes // extents[index]), extents[index - 1])
             if all(is_sound(n * extents[index]) for n in (rows, extents[index - 1] % rows)):
                 yield (index - 1, rows), (index, extents[index])
         for other in parallel:
-            if other != index and extents[other] % TRANSPOSED_ROWS == 0 and not kernel.serial:
-                yield (other, TRANSPOSED_ROWS), (index, min(most, extents[index]))
+            is_even = isinstance(extents[other], Size) or extents[other] % TRANSPOSED_ROWS == 0
+            if other != index and is_even and not kernel.serial:
+                yield (other, TRANSPOSED_ROWS), (index, at_most(most, extents[index]))
     if kernel.reductions and kernel.serial:
-        yield ((len(extents) - 1, min(most, ACCUMULATORS * machine.lanes, extents[-1])),)
+        yield ((len(extents) - 1, at_most(min(most, ACCUMULATORS * machine.lanes), extents[-1])),)
     yield ()
 
 
@@ -111,13 +123,12 @@ def schedule(kernel: Kernel, machine: Machine) -> Scheduled:
     trip_cycles = how.cycles * math.prod(axis.step for axis in axes)
     blocks = Blocks(axes, int(GROUP_CYCLES / trip_cycles))
     point, spans = Point(code, kernel, buffers(code), bundles=False), blocks.spans(code, code.group)
-    if kernel.length:
-        spans = [_cut_short(point, x) if x.axis.number == 0 else x for x in spans]
     emit(point, how, spans, _fronts(kernel, how, machine))
     kind = "terms" if how.is_by_terms(kernel) else "outputs"
     return Scheduled(code.finish(), blocks.count, blocks.trips * trip_cycles, f"{kind}, {how}")
 
 
+@estimating()
 def _fronts(kernel: Kernel, how: Vectorisation, machine: Machine) -> list[Load | Store]:
     """What to prefetch: the parts of large tensors that jammed neighbours will soon reach.
 
@@ -136,11 +147,6 @@ def _fronts(kernel: Kernel, how: Vectorisation, machine: Machine) -> list[Load |
         if x.offset.constant + step > furthest:
             fronts.append(x._replace(offset=x.offset + PREFETCHED_STEPS * step))
     return fronts
-
-
-def _cut_short(point: Point, span: Span) -> Span:
-    stop = span.start + span.axis.step if span.stop is None else span.stop
-    return span._replace(stop=point.code.minimum(stop, point.extent([0])), is_ragged=True)
 
 
 def emit(
@@ -181,10 +187,13 @@ def _accumulate(point: Point, serial: Sequence[Axis], totals: Accumulators) -> N
     number, extent, step = serial[0]
 
     def trip(index: Integer, count: int) -> None:
-        lanes = ((number, count),) if count > 1 else ()
-        _accumulate(point.inner({number: index}, lanes), serial[1:], totals)
+        _accumulate(with_lanes(point, number, index, count, step), serial[1:], totals)
 
-    tail = extent % step
-    with point.code.loop(0, extent - tail, step) if extent >= 2 * step else nullcontext(0) as index:
+    code, tail = point.code, extent % step
+    is_once = not isinstance(extent, Size) and extent < 2 * step
+    with nullcontext(0) if is_once else code.loop(0, extent - tail, step) as index:
         trip(index, step)
-    return trip(extent - tail, tail) if tail else None
+    if tail:
+        with code.when(code.compare("ne", tail, 0) if isinstance(tail, Size) else None):
+            trip(extent - tail, tail)
+    return None

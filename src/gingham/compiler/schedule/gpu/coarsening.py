@@ -16,6 +16,8 @@ from gingham.compiler.kernel.ir import VECTOR, Kernel
 from gingham.compiler.kernel.unrolling import unroll_and_jam, unroll_reductions
 from gingham.compiler.schedule.gpu.limits import LONGEST_LOOP, Limits, longest_loop
 from gingham.compiler.schedule.vectors import bundles
+from gingham.graph.dtypes import Shape
+from gingham.graph.sizes import estimating, has_sizes
 
 LARGEST_WINDOW = 25  # terms, or taps
 LONGEST_CODE = 400  # instructions, afterwards; more would spill registers
@@ -39,18 +41,22 @@ def applied(kernel: Kernel, how: Coarsening) -> Kernel:
     return kernel
 
 
+@estimating()
 def choose(kernel: Kernel, limits: Limits) -> Coarsening:
     """The one that loads least, of those that leave the device enough to do."""
-    work = (
-        kernel.points if math.prod(kernel.serial) > LARGEST_WINDOW else math.prod(kernel.parallel)
-    )
+    work = math.prod(kernel.parallel) if _is_window(kernel.serial) else kernel.points
     has_inner_loops = longest_loop(kernel) < LONGEST_LOOP  # which more outputs would multiply
-    if work < 2 * limits.busy_threads or has_inner_loops or kernel.length:
+    if work < 2 * limits.busy_threads or has_inner_loops:
         return Coarsening()
     options = [how for how in choices(kernel) if work // how.outputs >= limits.busy_threads]
     best = min(options, key=lambda how: _loads(kernel, how), default=Coarsening())
     is_better = _loads(kernel, best) <= WORTHWHILE * _loads(kernel, Coarsening())
     return best if is_better else Coarsening()
+
+
+def _is_window(box: Shape) -> bool:
+    """Whether the box is small enough to write out."""
+    return not has_sizes(box) and math.prod(box) <= LARGEST_WINDOW
 
 
 def choices(kernel: Kernel) -> Iterator[Coarsening]:
@@ -70,10 +76,10 @@ def wide_columns(kernel: Kernel) -> Iterator[Coarsening]:
 
 def _shapes(kernel: Kernel) -> Iterator[Coarsening]:
     last, extents = kernel.rank - 1, kernel.extents
-    if math.prod(kernel.serial) > LARGEST_WINDOW:
+    if not _is_window(kernel.serial):
         for first in range(max(0, last - 2), last):
             taps = Coarsening(tuple((i, extents[i]) for i in range(first, last)))
-            if taps.outputs <= LARGEST_WINDOW:
+            if _is_window(extents[first:last]):
                 yield taps
         return
     factors = (2, 3, 4, 7) if kernel.rank > 1 and _slides(kernel, last - 1) else ()

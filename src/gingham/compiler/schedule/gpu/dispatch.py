@@ -19,6 +19,7 @@ from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.compiler.schedule.gpu.routine import GpuRoutine, Groups
 from gingham.compiler.schedule.point import buffer_dtypes
 from gingham.graph.dtypes import INT32
+from gingham.graph.sizes import STATIC, Binding, has_sizes
 
 Schedule: TypeAlias = tiling.Tile | threads.Teams | scatter.Owners | rows.Rows | Groups
 
@@ -30,7 +31,7 @@ class Dispatch(NamedTuple):
 
 class Scheduled(NamedTuple):
     function: Function
-    dispatches: tuple[Dispatch, ...]
+    dispatches: tuple[Dispatch, ...]  # with sizes, one that is still to be `divided` for each shape
 
 
 def work(kernel: AnyKernel) -> int:
@@ -70,14 +71,8 @@ def write(
         unaligned=unaligned,
     )
     match kernel, schedule:
-        case Kernel() as flat, scatter.Owners(updates=updates) as owners:
-            groups, starts = (
-                scatter.write(code, flat, owners),
-                range(0, math.prod(flat.serial), updates),
-            )
-            return Scheduled(
-                code.finish(owners.group_size), tuple(Dispatch(x, groups) for x in starts)
-            )
+        case Kernel() as flat, scatter.Owners() as owners:
+            groups = scatter.write(code, flat, owners)
         case Kernel() as flat, tiling.Tile() as tile:
             groups = gemm.write(code, flat, tile)
         case Kernel() as flat, threads.Teams() as teams:
@@ -86,21 +81,27 @@ def write(
             groups = rows.write(code, staged, layout)
         case GpuRoutine() as routine, Groups() as chosen:
             groups = routine.write(code, chosen)
-    size = schedule.group_size
-    return Scheduled(code.finish(size), _dispatches(groups, size, kernel, limits))
+    function, whole = code.finish(schedule.group_size), (Dispatch(0, groups),)
+    if has_sizes((groups, work(kernel))):
+        return Scheduled(function, whole)
+    return Scheduled(function, divided(kernel, schedule, groups, limits))
 
 
-def _dispatches(
-    groups: int, group_size: int, kernel: AnyKernel, limits: Limits
+def divided(
+    kernel: AnyKernel, schedule: Schedule, groups: int, limits: Limits, value: Binding = STATIC
 ) -> tuple[Dispatch, ...]:
     """Dispatches of whole waves, a wave being as many groups as the card holds at once.
 
     One wave may take twice the usual work. If it would take more, each unit gets fewer groups.
     """
-    each = groups
-    if work(kernel) > limits.launch_work:
-        affordable = groups * limits.launch_work // (work(kernel) * limits.units)  # for each unit
-        resident = max(1, tiling.RESIDENT_THREADS // max(group_size, tiling.WAVE))
+    groups, total = value(groups), value(work(kernel))
+    if isinstance(kernel, Kernel) and isinstance(schedule, scatter.Owners):
+        starts = range(0, value(math.prod(kernel.serial)), schedule.updates)
+        return tuple(Dispatch(start, groups) for start in starts)
+    each = max(groups, 1)
+    if total > limits.launch_work:
+        affordable = groups * limits.launch_work // (total * limits.units)  # for each unit
+        resident = max(1, tiling.RESIDENT_THREADS // max(schedule.group_size, tiling.WAVE))
         whole_waves = affordable - affordable % resident
         each = limits.units * (whole_waves or max(1, min(resident, 2 * affordable)))
     return tuple(Dispatch(start, min(each, groups - start)) for start in range(0, groups, each))

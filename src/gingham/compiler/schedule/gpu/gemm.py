@@ -40,24 +40,15 @@ def write(code: Builder, kernel: Kernel, tile: Tile) -> int:
     a.place(tile_m, thread_m, batch)
     b.place(tile_n, thread_n, batch)
 
-    with code.when(_is_within_length(point, batch, a if 0 in gemm.m else b)):
-        zero = constant(0, FLOAT32, tile.n.run)
-        totals = [[code.variable(zero) for _ in b.own_rows(tile.n.run)] for _ in a.own_rows()]
-        if tile.depth:
-            rotation = tile_m * STAGGER if tile.staggers else None
-            _sum_staged(point, [Staged(a, tile), Staged(b, tile)], tile.depth, rotation, totals)
-        else:
-            _sum_in_place(point, [InPlace(a), InPlace(b)], totals)
-        _finish(point.inner(batch), a, b, totals, is_staged=bool(tile.depth))
+    zero = constant(0, FLOAT32, tile.n.run)
+    totals = [[code.variable(zero) for _ in b.own_rows(tile.n.run)] for _ in a.own_rows()]
+    if tile.depth:
+        rotation = tile_m * STAGGER if tile.staggers else None
+        _sum_staged(point, [Staged(a, tile), Staged(b, tile)], tile.depth, rotation, totals)
+    else:
+        _sum_in_place(point, [InPlace(a), InPlace(b)], totals)
+    _finish(point.inner(batch), a, b, totals, is_staged=bool(tile.depth))
     return math.prod(kernel.extents[i] for i in gemm.batch) * a.tiles * b.tiles
-
-
-def _is_within_length(point: Point, batch: dict[int, Integer], side: Operand) -> ir.Operand | None:
-    """Whether the group has work, where index 0 may stop early. It is of the batch or `side`."""
-    if not point.kernel.length:
-        return None
-    first, end = (batch[0], point.extent([0])) if 0 in batch else (side.first_row, side.extent)
-    return point.code.compare("lt", first, end)
 
 
 def _sum_staged(

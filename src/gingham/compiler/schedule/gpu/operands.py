@@ -17,6 +17,7 @@ from gingham.compiler.schedule.gpu.tiling import PADDING, Side, Tile
 from gingham.compiler.schedule.point import Point
 from gingham.compiler.schedule.vectors import is_contiguous, unaligned_steps
 from gingham.graph.dtypes import FLOAT32
+from gingham.graph.sizes import estimating
 
 
 class Operand:
@@ -25,8 +26,8 @@ class Operand:
     def __init__(self, point: Point, load: Load, indices: Sequence[int], side: Side) -> None:
         self.code, self.kernel, self.load, self.side = point.code, point.kernel, load, side
         self.box = {i: self.kernel.extents[i] for i in indices}
-        self.extent, self._memory = point.extent(indices), point.memory[load.buffer]
-        self.tiles = ceil_div(math.prod(self.box.values()), side.length)
+        self.extent, self._memory = math.prod(self.box.values()), point.memory[load.buffer]
+        self.tiles = ceil_div(self.extent, side.length)
         self.has_row_vectors = is_contiguous(self.kernel, load, indices[-1])
         last = len(self.kernel.extents) - 1
         self.has_term_vectors = bool(self.kernel.serial) and is_contiguous(self.kernel, load, last)
@@ -103,6 +104,7 @@ class Staged:
         self._places = [self._array + (self._term * self._pitch + row) for row in carried]
         self._held = [code.variable(self._zero) for _ in carried]
 
+    @estimating()
     def _is_nearer_by_terms(self) -> bool:
         """Whether the next term is nearer in memory than the next row."""
         kernel, step = self._operand.kernel, self._operand.load.offset.coefficient

@@ -13,6 +13,7 @@ from gingham.compiler.plan.rows import local_bytes
 from gingham.compiler.schedule.gpu import threads
 from gingham.compiler.schedule.gpu.limits import Limits, longest_loop
 from gingham.compiler.schedule.point import Point, with_locals
+from gingham.graph.sizes import typical, upper_bound
 
 SMALLEST_GROUP = 64
 MOST_ROW_BYTES = 8 << 10  # with more, too few groups would fit a compute unit
@@ -30,7 +31,8 @@ class Rows:
 def row_bytes(stages: Sequence[Kernel], rows: int, limits: Limits) -> int | None:
     """The local memory that each row may have, or None if the stages do not fit in one kernel."""
     room = _room(stages, limits)
-    if room < 0 or sum(x.points / longest_loop(x) for x in stages) > rows:
+    shares = (upper_bound(ceil_div(x.points, rows)) / longest_loop(x) for x in stages)
+    if room < 0 or sum(shares) > 1:
         return None
     return min(room, MOST_ROW_BYTES) if limits.stages_tiles else 0
 
@@ -41,11 +43,11 @@ def _room(stages: Sequence[Kernel], limits: Limits) -> int:
 
 
 def choose(kernel: StagedKernel, limits: Limits) -> Rows:
-    longest = power_above(max(stage.points for stage in kernel.stages) // kernel.rows)
+    longest = power_above(max(typical(stage.points // kernel.rows) for stage in kernel.stages))
     if kernel.rows == 1:
         size = min(limits.group_size, longest)
         return Rows(size, size)
-    to_fill_device = power_above(ceil_div(limits.busy_threads, kernel.rows))
+    to_fill_device = power_above(ceil_div(limits.busy_threads, typical(kernel.rows)))
     each = min(limits.group_size, longest, max(to_fill_device, threads.SEGMENT))
     held = sum(local_bytes(x.row_size, x.dtype.itemsize) for x in kernel.locals)
     fitting = power_below(_room(kernel.stages, limits) // held) if held else limits.group_size
@@ -62,11 +64,12 @@ def write(code: Builder, kernel: StagedKernel, layout: Rows) -> int:
             code.barrier(orders_buffers=True)
         total, point = math.prod(stage.parallel), Point(code, stage, memory, bundles=True)
         in_a_row = total // kernel.rows
-        team = min(power_below(size // (in_a_row * rows)), power_above(math.prod(stage.serial)))
+        most, terms = upper_bound(in_a_row) * rows, typical(math.prod(stage.serial))
+        team = min(power_below(size // most), power_above(terms))
         teams = threads.Teams(size, team, stage.reduces_rows)
         first = first_row * in_a_row
         end = code.minimum(first + in_a_row * rows, total)
-        if in_a_row * rows <= teams.count:
+        if most <= teams.count:
             threads.write_outputs(point, teams, first, end)
         else:  # a thread for each, so there is no barrier in this loop
             with code.loop(first, end, size) as start:

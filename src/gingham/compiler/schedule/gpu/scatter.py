@@ -15,6 +15,7 @@ from gingham.compiler.kernel.ir import Kernel
 from gingham.compiler.loops.builder import Builder
 from gingham.compiler.schedule.gpu.limits import Limits, longest_loop
 from gingham.compiler.schedule.point import Point, buffers
+from gingham.graph.sizes import typical
 
 MOST_OWNERS = 256
 
@@ -30,7 +31,7 @@ class Owners:
 
 
 def choose(kernel: Kernel, limits: Limits) -> Owners:
-    columns, updates = math.prod(kernel.parallel), math.prod(kernel.serial)
+    columns, updates = (typical(math.prod(box)) for box in (kernel.parallel, kernel.serial))
     count = power_below(min(limits.busy_threads // columns, updates // 8, MOST_OWNERS))
     affordable = max(1, limits.launch_work // (columns * count * len(kernel.code)))
     return Owners(min(limits.group_size, 64), count, min(affordable, longest_loop(kernel)))

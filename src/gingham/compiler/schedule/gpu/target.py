@@ -11,6 +11,7 @@ from gingham.compiler.schedule.gpu import rows, threads, tiling
 from gingham.compiler.schedule.gpu.limits import Limits, longest_loop
 from gingham.compiler.target import Packing, RowFusion, Target
 from gingham.graph.dtypes import FLOAT16
+from gingham.graph.sizes import estimating, typical
 
 WINOGRAD_FLOATS = 1 << 24  # half of the largest allocation that every driver allows
 PAGE_FLOATS, PANEL_WIDTH = 1024, 32
@@ -34,6 +35,7 @@ class GpuTarget(Target):
             limits=limits,
         )
 
+    @estimating()
     def packing(self, kernel: Kernel) -> Packing | None:
         """Threads with no local memory read B in place, where rows a page apart collide."""
         gemm, problem = tiling.oriented(kernel), tiling.Problem.of(kernel)
@@ -50,8 +52,8 @@ class GpuTarget(Target):
             parts = tiling.splits(tiling.Problem.of(kernel), self.limits)
         else:
             parts = threads.splits(kernel, self.limits)
-        terms = min(math.prod(kernel.serial) // parts, longest_loop(kernel))
-        return terms if terms < math.prod(kernel.serial) else None
+        terms, longest = math.prod(kernel.serial), longest_loop(kernel)
+        return None if parts == 1 and terms <= longest else min(typical(terms) // parts, longest)
 
     def row_bytes(self, stages: Sequence[Kernel], row_count: int) -> int | None:
         return rows.row_bytes(stages, row_count, self.limits)

@@ -24,6 +24,7 @@ from gingham.compiler.schedule.gpu import coarsening
 from gingham.compiler.schedule.gpu.coarsening import Coarsening
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.compiler.schedule.point import Point, buffers
+from gingham.graph.sizes import Size, typical
 
 SEGMENT = 32  # elements that neighbouring threads fetch in one transaction
 FAN_IN = 16  # totals that a thread adds between two barriers
@@ -56,7 +57,7 @@ class Teams:
 def choose(kernel: Kernel, limits: Limits, how: Coarsening | None = None) -> Teams:
     how = coarsening.choose(kernel, limits) if how is None else how
     kernel = coarsening.applied(kernel, how)
-    outputs, terms = math.prod(kernel.parallel), math.prod(kernel.serial)
+    outputs, terms = (max(1, typical(math.prod(x))) for x in (kernel.parallel, kernel.serial))
     group = min(limits.group_size, power_below(limits.local_bytes // max(total_bytes(kernel), 1)))
     to_fill_device = power_above(ceil_div(limits.busy_threads, outputs))
     if kernel.reduces_rows:
@@ -77,10 +78,12 @@ def total_bytes(kernel: Kernel) -> int:
 def splits(kernel: Kernel, limits: Limits) -> int:
     """The parts to split the reduction into, so that few outputs still fill the device."""
     teams = choose(kernel, limits)
-    threads = math.prod(kernel.parallel) // teams.coarsening.outputs * teams.size
-    terms = math.prod(kernel.serial) // teams.size
+    threads = typical(math.prod(kernel.parallel)) // teams.coarsening.outputs * teams.size
+    terms = typical(math.prod(kernel.serial)) // teams.size
     return (
-        max(1, min(limits.busy_threads // threads, terms // SHORT_RUN)) if terms > LONG_RUN else 1
+        max(1, min(limits.busy_threads // max(1, threads), terms // SHORT_RUN))
+        if terms > LONG_RUN
+        else 1
     )
 
 
@@ -88,7 +91,7 @@ def write(code: Builder, kernel: Kernel, teams: Teams) -> int:
     """Returns the number of groups."""
     kernel = coarsening.applied(kernel, teams.coarsening)
     point, outputs = Point(code, kernel, buffers(code), bundles=True), math.prod(kernel.parallel)
-    end = point.extent(range(kernel.rank)) if kernel.length else code.argument(outputs)
+    end = outputs if isinstance(outputs, Size) else code.argument(outputs)
     write_outputs(point, teams, (code.start + code.group) * teams.count, end)
     return ceil_div(outputs, teams.count)
 

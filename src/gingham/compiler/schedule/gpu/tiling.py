@@ -17,6 +17,7 @@ from gingham.compiler.integers import ceil_div, power_above
 from gingham.compiler.kernel.ir import VECTOR, Gemm, Kernel
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.compiler.schedule.vectors import is_contiguous
+from gingham.graph.sizes import common_factor, typical
 
 PADDING = 4  # floats after each row in local memory: keeps rows aligned, and in different banks
 WAVE = 64  # threads that run in step, at most; a smaller group leaves some idle
@@ -73,7 +74,7 @@ class Problem(NamedTuple):
     def of(kernel: Kernel) -> Problem:
         gemm = oriented(kernel)
         groups = (gemm.batch, gemm.m, gemm.n)
-        batch, m, n = (math.prod(kernel.extents[i] for i in group) for group in groups)
+        batch, m, n = (max(1, typical(math.prod(kernel.extents[i] for i in x))) for x in groups)
         epilogue = kernel.epilogue
         length = len(epilogue) + len(kernel.stores)
         has_runs = kernel.extents[gemm.n[-1]] % VECTOR == 0
@@ -85,7 +86,7 @@ class Problem(NamedTuple):
             b_by_terms or is_contiguous(kernel, gemm.b, gemm.n[-1])
         )
         stride = gemm.a.offset.coefficient(gemm.m[-1]) if a_by_terms else 0
-        terms = math.prod(kernel.serial)
+        terms, stride = typical(math.prod(kernel.serial)), common_factor(stride)
         return Problem(batch, m, n, terms, length, has_runs, loads_vectors, stride)
 
     def groups(self, tile: Tile) -> int:
