@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
-from gingham import settings
+from gingham import activity, settings
 from gingham.backends.device import Device, DeviceError, Executable, HostStorage, Storage
+from gingham.backends.interpreter import Interpreter
 from gingham.graph.calls import HostCall
 from gingham.graph.contraction import Contraction
 from gingham.graph.control import Scan, While, all_nodes, bodies
@@ -45,12 +46,30 @@ def _announce(graph: Graph, device: Device) -> None:
 _eager_templates = Templates(_compile_eager, CACHED_EAGER_PROGRAMS, is_eager=True)
 
 
+class EagerProgram:
+    """A graph that runs at once on any device. Keeping it saves all but the first call's set-up."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._host_ops, self._work = graph, host_ops(graph), work(graph.nodes)
+        self._interpreter: Interpreter | None = None
+
+    def __call__(self, device: Device, arguments: Sequence[Storage]) -> Sequence[Storage]:
+        graph = self.graph
+        for name in self._host_ops:
+            permit_host_op(name, device)
+        if device is choice.REFERENCE:
+            return device.compile(graph, {})(arguments)
+        if not interprets(device, self._work):
+            return _eager_program(graph, device)(arguments)
+        self._interpreter = self._interpreter or Interpreter(graph)
+        pairs = zip(arguments, graph.inputs, strict=True)
+        results = self._interpreter([storage.read(x.type) for storage, x in pairs])
+        activity.count_launches(choice.REFERENCE.id, len(graph.nodes))
+        return [*map(HostStorage, results)]
+
+
 def run_eagerly(graph: Graph, device: Device, arguments: Sequence[Storage]) -> Sequence[Storage]:
-    for name in host_ops(graph):
-        permit_host_op(name, device)
-    if interprets(device, work(graph.nodes)):
-        return choice.REFERENCE.compile(graph, {})(arguments)
-    return _eager_program(graph, device)(arguments)
+    return EagerProgram(graph)(device, arguments)
 
 
 @lru_cache(CACHED_EAGER_PROGRAMS)

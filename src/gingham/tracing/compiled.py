@@ -17,7 +17,7 @@ from gingham.support.callers import warn_user
 from gingham.support.locks import Lock
 from gingham.support.sized_cache import RecompilationWarning as RecompilationWarning
 from gingham.support.sized_cache import SizedCache
-from gingham.tracing import loans, trace, trees
+from gingham.tracing import loans, replay, trace, trees
 from gingham.tracing.cell import Variable
 from gingham.tracing.conversion import as_tensor, borrow
 from gingham.tracing.tensor import Tensor
@@ -212,12 +212,13 @@ def _difference(before: Signature, after: Signature) -> str:
 def fused(function: Callable[P, R]) -> Callable[P, R]:
     """Outside a trace, run the function's ops as one program rather than one by one.
 
-    It is traced at each call, so unlike under `jit`, Python may look at any value.
+    Unlike under `jit`, Python may look at any value. The function is traced at each call, unless it
+    is an op of the library, which is pure.
     """
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        return function(*args, **kwargs) if trace.current() else as_one_program(*args, **kwargs)
+        return function(*args, **kwargs) if trace.current() else eagerly(*args, **kwargs)
 
     @trace.closing
     def as_one_program(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -234,4 +235,6 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
         result: R = frame.fill(values[len(recording.writes) :])
         return result
 
+    is_op = getattr(function, "__module__", "").startswith("gingham.ops.")
+    eagerly = replay.replaying(function, as_one_program) if is_op else as_one_program
     return run

@@ -51,8 +51,10 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
         return value if is_ready else dispatch.apply(Cast(dtypes.as_dtype(wanted)), value)
 
     array = _as_array(value, wanted)
-    if type(value) in _NUMBERS and (active := trace.current()):
-        return active.wrap(Constant.of(array)())
+    if type(value) in _NUMBERS:
+        if active := trace.current():
+            return active.wrap(Constant.of(array)())
+        return Tensor(Type((), array.dtype), HostStorage(array))
     storage = HostStorage.empty(Type(array.shape, array.dtype))
     storage.array[...] = array
     return Tensor(Type(array.shape, array.dtype), storage)
@@ -134,6 +136,8 @@ def common_dtype(*operands: Any) -> DType:
 
 def promoted(*operands: Any, to_float: bool = False) -> list[Tensor]:
     """The operands as tensors of their common dtype; with `to_float`, never an integer one."""
+    if not to_float and all(type(x) is Tensor and x.dtype is operands[0].dtype for x in operands):
+        return list(operands)  # the usual case, which small eager ops must get through quickly
     plain = np.ndarray | np.generic | int | float
     ready = [x if isinstance(x, plain) else as_tensor(x) for x in operands]
     dtype = common_dtype(*ready)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from gingham.runtime import choice, execute
 from gingham.tracing import trace
 from gingham.tracing.tensor import Tensor
 
+CACHED_PRIMITIVES = 2048
+
 
 def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
     """The primitive's result for these operands: a new node in a trace, or else computed now."""
@@ -23,7 +26,14 @@ def apply(primitive: Primitive, *operands: Tensor) -> Tensor:
         return active.wrap(primitive(*map(active.node, operands)))
     if isinstance(primitive, Reshape | Identity):  # the same bytes
         return Tensor(primitive.infer(operands[0].type), operands[0].storage)
-    return build(lambda *nodes: [primitive(*nodes)], *operands)[0]
+    return trace.run_program(_alone(primitive, *[x.type for x in operands]), operands)[0]
+
+
+@lru_cache(CACHED_PRIMITIVES)
+def _alone(primitive: Primitive, *operands: Type) -> execute.EagerProgram:
+    """The program of one primitive."""
+    inputs = tuple(Input(x)() for x in operands)
+    return execute.EagerProgram(Graph(inputs, (primitive(*inputs),)))
 
 
 def build(function: Callable[..., Sequence[Node]], *operands: Tensor) -> list[Tensor]:

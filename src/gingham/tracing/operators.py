@@ -11,6 +11,7 @@ from gingham.graph.contraction import broadcast_coordinates
 from gingham.graph.node import Elementwise, Node
 from gingham.tracing import conversion, dispatch
 from gingham.tracing.box import Box
+from gingham.tracing.replay import replaying
 from gingham.tracing.tensor import Tensor
 
 LARGEST_MULTIPLIED_OUT_POWER = 16
@@ -186,6 +187,7 @@ def right_shift(x: Any, y: Any) -> Tensor:
     return elementwise("shr", *_numbers(x, y))
 
 
+@replaying
 def matmul(x1: Any, x2: Any) -> Tensor:
     """The matrix product `x1 @ x2` over the last two axes, with leading axes broadcast.
 

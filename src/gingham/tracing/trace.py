@@ -187,6 +187,11 @@ def suspended() -> Iterator[None]:
 
 def run(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
     """The graph's outputs, computed now on the device that the arguments are placed on."""
-    device = choice.place(x.storage for x in arguments)
-    results = execute.run_eagerly(graph, device, [x.on(device) for x in arguments])
-    return [Tensor(y.type, held) for y, held in zip(graph.outputs, results, strict=True)]
+    return run_program(execute.EagerProgram(graph), arguments)
+
+
+def run_program(program: execute.EagerProgram, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """As `run`, for a graph that is run many times."""
+    device = choice.place([x.storage for x in arguments])
+    results = program(device, [x.on(device) for x in arguments])
+    return [Tensor(y.type, held) for y, held in zip(program.graph.outputs, results, strict=True)]

@@ -1,0 +1,113 @@
+"""Eager calls that have been made before run their program again, and are not traced again.
+
+Tracing an op takes longer than computing it on a few numbers, as a game's or a sampler's loop
+does. What the library's ops trace depends only on their tensors' types and their other arguments,
+so those are the key to a program.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from gingham.graph.node import Graph, Type, ancestors
+from gingham.runtime import execute
+from gingham.tracing import trace, trees
+from gingham.tracing.cell import Variable
+from gingham.tracing.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Replay = Callable[[Sequence[Tensor]], Any]
+
+CACHED_SIGNATURES = 256  # of each op
+LONGEST_SEQUENCE = 32  # a longer list is data, and would make a long key
+LARGEST_CAPTURE = 1 << 16  # bytes of host data that a cached program may hold
+
+
+class _NoKey(Exception):
+    """An argument, such as a function or an array, cannot be compared with an earlier call's."""
+
+
+def replaying(op: Callable[P, R], first: Callable[P, R] | None = None) -> Callable[P, R]:
+    """The pure function `op`, with a program kept for each eager call that comes a second time.
+
+    Other eager calls go to `first`, by default `op`. So a number that changes costs no program.
+    """
+    run = first or op
+    replays: dict[Hashable, Replay | bool] = {}  # or else whether one may yet be recorded
+
+    @functools.wraps(op)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if trace.current():
+            return op(*args, **kwargs)
+        tensors: list[Tensor] = []
+        try:
+            key = _key(args, tensors), *[(name, _key(x, tensors)) for name, x in kwargs.items()]
+        except _NoKey:
+            return run(*args, **kwargs)
+        replay = replays.get(key)
+        if replay is None:
+            if len(replays) >= CACHED_SIGNATURES:
+                replays.clear()
+            replays[key] = True
+        elif replay is True:
+            replay = replays[key] = _record(op, args, kwargs, [x.type for x in tensors]) or False
+        result: R = replay(tensors) if callable(replay) else run(*args, **kwargs)
+        return result
+
+    return call
+
+
+def _key(x: Any, tensors: list[Tensor]) -> Hashable:
+    """What tracing can see of an argument. Its tensors are added to `tensors`."""
+    kind = type(x)
+    if kind is Tensor or isinstance(x, Variable):
+        tensors.append(x if kind is Tensor else x.as_tensor())
+        return tensors[-1].type
+    if x is None or kind in (int, bool, str) or isinstance(x, np.dtype):
+        return kind, x
+    if kind is float:
+        return kind, x.hex()  # -0.0 is not 0.0, and NaN is NaN
+    if kind is slice:
+        bounds = x.start, x.stop, x.step
+        if all(item is None or type(item) is int for item in bounds):
+            return kind, *bounds
+    if kind in (tuple, list) and len(x) <= LONGEST_SEQUENCE:
+        return kind, *[_key(item, tensors) for item in x]
+    raise _NoKey
+
+
+def _with_tensors(x: Any, tensors: Iterator[Tensor]) -> Any:
+    if type(x) in (tuple, list):
+        return type(x)(_with_tensors(item, tensors) for item in x)
+    return next(tensors) if isinstance(x, Tensor | Variable) else x
+
+
+@trace.closing
+def _record(
+    op: Callable[..., Any], args: Any, kwargs: dict[str, Any], types: Sequence[Type]
+) -> Replay | None:
+    """The op for any tensors of these types, or None if it looks at their values."""
+    with trace.Trace() as recording:
+        parameters = [recording.parameter(contents) for contents in types]
+        given, values = _with_tensors((args, [*kwargs.values()]), iter(parameters))
+        try:
+            returned = op(*given, **dict(zip(kwargs, values, strict=True)))
+        except trace.TracingError:
+            return None
+        results, frame = trees.split(returned, (Tensor,))
+        outputs = tuple(map(recording.node, results))
+    captured = list(recording.captured.values())
+    is_large = sum(x.type.nbytes for x in captured) > LARGEST_CAPTURE
+    if is_large or frame.others or recording.reads or recording.writes:
+        return None
+    needed = set(ancestors(outputs))  # a tensor that gives only its shape need not move
+    read = {n: x for n, x in enumerate(map(recording.node, parameters)) if x in needed}
+    program = execute.EagerProgram(Graph((*read.values(), *recording.captured), outputs))
+    return lambda tensors: frame.fill(
+        trace.run_program(program, [*map(tensors.__getitem__, read), *captured])
+    )
