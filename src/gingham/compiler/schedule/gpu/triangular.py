@@ -1,0 +1,36 @@
+"""`SolveTriangular` on a GPU. A thread solves one column of one block; GEMMs do the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gingham.compiler.integers import ceil_div
+from gingham.compiler.loops.builder import Builder
+from gingham.compiler.schedule.gpu.limits import Limits
+from gingham.compiler.schedule.gpu.routine import GpuRoutine, Groups
+from gingham.compiler.schedule.substitution import Substitution
+from gingham.graph.axes import in_three, reshaped
+from gingham.graph.node import Node
+from gingham.graph.triangular import SolveTriangular, is_one_block
+
+GROUP_SIZE = 64  # its threads are few and slow, so small groups spread them over more units
+
+
+def solve(op: SolveTriangular, inputs: Sequence[Node]) -> Sequence[Node] | None:
+    a, b = (in_three(x, -2) for x in inputs)
+    if not is_one_block(a.shape[-1]):
+        return None
+    (x,) = SolveColumns((a.type, b.type), (b.type,), op.is_lower).unpack(a, b)
+    return [reshaped(x, *inputs[1].shape)]
+
+
+class SolveColumns(Substitution, GpuRoutine):
+    def choose(self, limits: Limits) -> Groups:
+        return Groups(min(limits.group_size, GROUP_SIZE))
+
+    def write(self, code: Builder, schedule: Groups) -> int:
+        (count, n, m), size = self.outputs[0].shape, schedule.group_size
+        matrix, column = code.divide((code.start + code.group) * size + code.thread, m)
+        with code.when(code.compare("lt", matrix, count)):
+            self.solve(code, matrix, column, (0, n))
+        return ceil_div(count * m, size)
