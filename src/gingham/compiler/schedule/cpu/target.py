@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.ir import AnyKernel, Gemm, Kernel, StagedKernel
 from gingham.compiler.kernel.routine import Routine
-from gingham.compiler.schedule.cpu import gemm, jamming, rows, tiling, vectorise
+from gingham.compiler.schedule.cpu import algorithms, gemm, jamming, rows, tiling, vectorise
 from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.cpu.nest import CpuRoutine, Scheduled
 from gingham.compiler.target import Packing, RowFusion, Target
+from gingham.graph.composite import Composite
+from gingham.graph.node import Node
 from gingham.graph.sizes import Size, estimating, typical
 
 MOST_BUFFERS = 24  # each needs a pointer in the inner loop
@@ -46,6 +48,9 @@ class CpuTarget(Target):
             row_fusion=ROW_FUSION,
             machine=machine,
         )
+
+    def expand(self, op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
+        return algorithms.expand(op, inputs, self.machine)
 
     @estimating()
     def thin_gemm(self, kernel: Kernel) -> Gemm | None:

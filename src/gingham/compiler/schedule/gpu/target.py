@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gingham.compiler.kernel.ir import Kernel
-from gingham.compiler.schedule.gpu import rows, threads, tiling
+from gingham.compiler.schedule.gpu import algorithms, rows, threads, tiling
 from gingham.compiler.schedule.gpu.limits import Limits, longest_loop
 from gingham.compiler.target import Packing, RowFusion, Target
+from gingham.graph.composite import Composite
 from gingham.graph.dtypes import FLOAT16
+from gingham.graph.node import Node
 from gingham.graph.sizes import estimating, typical
 
 WINOGRAD_FLOATS = 1 << 24  # half of the largest allocation that every driver allows
@@ -34,6 +36,9 @@ class GpuTarget(Target):
             row_fusion=RowFusion(limits.units, limits.one_group_work, joins_anything=True),
             limits=limits,
         )
+
+    def expand(self, op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
+        return algorithms.expand(op, inputs, self.limits)
 
     @estimating()
     def packing(self, kernel: Kernel) -> Packing | None:
