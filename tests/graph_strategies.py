@@ -113,7 +113,7 @@ def graph_of(formula, types):
 
 
 def graph_of_function(function, *shapes, dtype=dtypes.FLOAT32):
-    with Trace() as trace:
+    with Trace(reused=True) as trace:
         inputs = [trace.parameter(Type(shape, dtype)) for shape in shapes]
         outputs = trees.tensors(function(*inputs))[0]
     return Graph(tuple(map(trace.node, inputs)), tuple(map(trace.node, outputs)))

@@ -79,6 +79,13 @@ CASES = {
     "slices": (lambda x: x[:, 1:] * x[:, :-1] + x[:, -1:], lambda n: [(2, n + 2, 5)]),
     "concatenation": (lambda x, y: ops.concatenate([y, x, x], 1), lambda n: [(2, n, 4), (2, 1, 4)]),
     "embedding": (embedding, lambda n: [(7, 8), (2, n)]),
+    "columns": (lambda x: x[:, np.int32([1, 0, 1])] * x[:, :3], lambda n: [(n, n + 3, 2)]),
+    "rows of a transpose": (lambda x: ops.exp(x).T[np.int32([0, 5])], lambda n: [(50 * n, 40)]),
+    "update": (
+        lambda x, y: ops.slice_update(ops.sin(x), (0, ops.argmax(y[0, 0]), 0), y),
+        lambda n: [(2, 300 * n, 4), (2, n, 4)],
+    ),
+    "wide stride": (conv(strides=7, padding="same"), lambda n: [(1, 9 * n, 2), (17, 2, 8)]),
     "dropout": (
         lambda x: x * (ops.random.uniform(np.uint32([1, 2]), x.shape) > 0.5),
         lambda n: [(2, n, 6)],

@@ -23,10 +23,12 @@ from gingham.compiler.loops.ir import Function
 from gingham.compiler.loops.verify import verify
 from gingham.compiler.passes.accumulation import merge_terms
 from gingham.compiler.passes.composites import expand_composites
+from gingham.compiler.passes.gathers import sink_gathers
 from gingham.compiler.passes.normalise import normalise
 from gingham.compiler.passes.padding import frame_padded
 from gingham.compiler.passes.scans import tighten_scans
 from gingham.compiler.passes.simplify import simplify
+from gingham.compiler.passes.totals import pass_totals
 from gingham.compiler.plan.invariants import hoist_invariants
 from gingham.compiler.plan.lowering import lower
 from gingham.compiler.plan.rows import fuse_rows
@@ -38,9 +40,11 @@ from gingham.graph.node import Graph
 GRAPH_PASSES: list[Callable[..., Graph]] = [
     simplify,
     expand_composites,  # the only one that differs by target
+    pass_totals,
     merge_terms,
     tighten_scans,
     normalise,
+    sink_gathers,
     simplify,  # again: a GEMM and its gradient now share a padded copy
     frame_padded,
 ]

@@ -113,7 +113,7 @@ class _Batcher:
                 placements = tuple(((0, 1), *placement) for placement in placements)
                 return Assemble(shape, placements)(*self._force(inputs, node.inputs))
             case Gather() if not batched[0]:
-                return node.op(*inputs)
+                return Gather()(*inputs)  # the elements may pick the same rows
             case Gather():
                 return node.op(*_as_one_table(*self._force(inputs, node.inputs)))
             case Scatter():
@@ -182,7 +182,7 @@ class _Batcher:
         batched = self._fixed_point(loop.body, _gained_axis(inputs, node.inputs), count)
         if not batched[0]:
             body = self.graph(loop.body, batched, batched[:count])
-            return While(body).unpack(*self._force(inputs, node.inputs, batched))
+            return replace(loop, body=body).unpack(*self._force(inputs, node.inputs, batched))
         if _contains(loop.body, HostCall, While):  # on a finished element, it may fail or not end
             return self._loop(loop, node, inputs)
         batched[:count] = [True] * count
@@ -192,7 +192,7 @@ class _Batcher:
         flag = Input(Type((), dtypes.BOOL))()
         masked = Graph((flag, *body.inputs), (_any(new[0]), *new))
         start = self._force(inputs, node.inputs, batched)
-        return While(masked).unpack(_any(start[0]), *start)[1:]
+        return replace(loop, body=masked).unpack(_any(start[0]), *start)[1:]
 
     def _select(self, cond: Cond, node: Node, inputs: Sequence[Node]) -> list[Node]:
         """A branch on a batched predicate: both sides run, and each element keeps one result."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -13,9 +14,11 @@ from gingham.graph.calls import Call, Result, or_zeros
 from gingham.graph.contraction import Contraction, full
 from gingham.graph.dtypes import Array
 from gingham.graph.gradient import backpropagate, differentiable
+from gingham.graph.movement import Identity
 from gingham.graph.node import Graph, Input, Node, Type, ancestors, descendants
 
 T = TypeVar("T")
+LONGEST_SKIPPING_SCAN = 64  # steps
 
 
 @dataclass(frozen=True)
@@ -167,9 +170,21 @@ class Cond(Call):
             found = backpropagate([branch.outputs[n] for n in flowing], seeds, sources)
             return Graph((*branch.inputs, *seeds), tuple(or_zeros(found, sources)))
 
-        cond = Cond(backward(self.if_true), backward(self.if_false))
-        by_input = dict(zip(targets, cond.unpack(*node.inputs, *flowing.values()), strict=True))
+        # An operand that neither branch reads is left out, so that a scan need not save it.
+        arms, (flag, *operands) = [*map(backward, bodies(node))], (*node.inputs, *flowing.values())
+        read = {n for arm in arms for n in _inputs_read(arm)}
+        cond = Cond(*[Graph(_only(read, arm.inputs), arm.outputs) for arm in arms])
+        by_input = dict(zip(targets, cond.unpack(flag, *_only(read, operands)), strict=True))
         return [None, *[by_input.get(n) for n in range(len(wanted) - 1)]]
+
+
+def _inputs_read(graph: Graph) -> list[int]:
+    needed = set(ancestors(graph.outputs))
+    return [n for n, x in enumerate(graph.inputs) if x in needed]
+
+
+def _only(numbers: Collection[int], nodes: Sequence[Node]) -> tuple[Node, ...]:
+    return tuple(x for n, x in enumerate(nodes) if n in numbers)
 
 
 @dataclass(frozen=True)
@@ -177,6 +192,7 @@ class While(Call):
     """A loop that runs `body` while its first carry is true. Inputs: carries, then invariants."""
 
     body: Graph
+    bound: int | None = None  # the caller's promise that it ends within so many passes
 
     def results(self, *inputs: Type) -> Sequence[Type]:
         return inputs[: len(self.body.outputs)]
@@ -191,10 +207,32 @@ class While(Call):
     def gradients(
         self, node: Node, upstream: Sequence[Node | None], wanted: Sequence[bool]
     ) -> Sequence[Node | None]:
-        raise ValueError(
-            "while_loop has no gradient, since its length is unknown. "
-            "Give it maximum_iterations, or use scan."
-        )
+        if self.bound is None:
+            raise ValueError(
+                "while_loop has no gradient, since its length is unknown. "
+                "Give it maximum_iterations, or use scan."
+            )
+        inputs = [Identity()(x) for x in node.inputs]  # one node may be several of them
+        sources = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+        outputs = self._as_scans(self.bound).inline(inputs)
+        found = backpropagate(outputs, upstream, sources, ancestors(outputs, stop=inputs))
+        return [*map(dict(zip(sources, found, strict=True)).get, inputs)]
+
+    def _as_scans(self, passes: int) -> Graph:
+        """The loop as nested scans, each step of which is skipped once the loop has ended.
+
+        A branch's gradient recomputes its values, so this is also recursive checkpointing. The
+        work follows the passes that are made, and memory the logarithm of their bound.
+        """
+        depth = next(n for n in itertools.count(1) if LONGEST_SKIPPING_SCAN**n >= passes)
+        length = next(n for n in itertools.count(1) if n**depth >= passes)
+        graph, count = self.body, len(self.body.outputs)
+        for _ in range(depth):
+            same, inner, outer = (tuple(Input(x.type)() for x in graph.inputs) for _ in range(3))
+            step = Cond(graph, Graph(same, same[:count])).unpack(inner[0], *inner)
+            scan = Scan(Graph(inner, tuple(step)), length, carries=count, sequences=0)
+            graph = Graph(outer, tuple(scan.unpack(*outer)))
+        return graph
 
 
 def bodies(node: Node) -> tuple[Graph, ...]:

@@ -124,6 +124,8 @@ def concatenation(shapes: Sequence[Shape], axis: int) -> Assemble:
 class Gather(Primitive):
     """`out[..., :] = table[rows[...], :]`. A row number out of range gives zeros."""
 
+    run: int = 0  # as in `Scatter`, for the gradient's sake
+
     def infer(self, *inputs: Type) -> Type:
         table, rows = inputs
         if len(table.shape) != 2 or rows.dtype != dtypes.INT32:
@@ -140,7 +142,8 @@ class Gather(Primitive):
     def gradient(self, node: Node, upstream: Node) -> Sequence[Node | None]:
         table, rows = node.inputs
         updates = Reshape((rows.size, table.shape[1]))(upstream)
-        return [Scatter("add")(full(table.type), Reshape((rows.size,))(rows), updates), None]
+        scatter = Scatter("add", self.run)
+        return [scatter(full(table.type), Reshape((rows.size,))(rows), updates), None]
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,9 @@ class Scatter(Primitive):
     """
 
     combine: str | None = None  # add, mul, max or min
-    unique: bool = False  # the caller's promise that no row repeats, so order is free
+    # The caller's promise that a row repeats only within runs of this many updates, so that the
+    # runs can go in parallel. With 1, no row repeats. 0 promises nothing.
+    run: int = 0
 
     def infer(self, *inputs: Type) -> Type:
         table, rows, updates = inputs
@@ -178,13 +183,13 @@ class Scatter(Primitive):
         table, rows, updates = node.inputs
 
         def pick(x: Node) -> Node:
-            return Gather()(x, rows)
+            return Gather(self.run)(x, rows)
 
         if self.combine == "add":
             return [upstream, None, pick(upstream)]
         if self.combine is None:
             picked = pick(upstream)
-            if not self.unique:
+            if self.run != 1:
                 order = Iota((rows.size, 1), Affine.of(0))()
                 last = self(full(Type((table.shape[0], 1), dtypes.INT32)), rows, order)
                 picked = picked.where(pick(last).call("eq", order), 0)

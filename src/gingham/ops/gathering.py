@@ -55,22 +55,28 @@ def row_numbers(coordinates: Sequence[Tensor], shape: Shape) -> Tensor:
     return sum(others, first)
 
 
-def gather(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
-    """`x[i, j, ...]` on the leading axes, for int32 coordinates known to be in range."""
+def gather(x: Tensor, coordinates: Sequence[Tensor], run: int = 0) -> Tensor:
+    """`x[i, j, ...]` on the leading axes, for int32 coordinates known to be in range.
+
+    `run` promises that a place repeats only within runs of so many, as in `Scatter`.
+    """
     count = len(coordinates)
     rows = row_numbers(coordinates, x.shape[:count])
-    return dispatch.apply(Gather(), as_table(x, count), rows).reshape(rows.shape + x.shape[count:])
+    picked = dispatch.apply(Gather(run), as_table(x, count), rows)
+    return picked.reshape(rows.shape + x.shape[count:])
 
 
 def gather_on(x: Tensor, index: Tensor, axis: int) -> Tensor:
     """`take` without its checks, for int32 indices known to be in range."""
     shape = x.shape[:axis] + index.shape
-    return gather(x, [*[positions(shape, n) for n in range(axis)], index])
+    return gather(x, [*[positions(shape, n) for n in range(axis)], index], index.size)
 
 
 def gather_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
     """`take_along_axis` without its checks, for int32 indices known to be in range."""
-    return gather(x, [index if n == axis else positions(x.shape, n) for n in range(x.ndim)])
+    at = [index if n == axis else positions(x.shape, n) for n in range(x.ndim)]
+    shape = np.broadcast_shapes(*[x.shape for x in at])
+    return gather(x, at, math.prod(shape[axis:]) if shape[:axis] == x.shape[:axis] else 0)
 
 
 def _or_glaring(inside: Tensor, x: Tensor) -> Tensor:
@@ -94,7 +100,7 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
     size = value.shape[axis]
     index = from_the_front(as_indices("take", indices), size)
     inside = is_inside(index, size).reshape(index.shape + (1,) * (value.ndim - axis - 1))
-    return _or_glaring(inside, gather_on(value, index, axis))
+    return _or_glaring(inside, gather_on(value, clip(index, 0, size - 1), axis))
 
 
 @fused
@@ -117,7 +123,8 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = None) -> Tensor:
             f"take_along_axis: indices of shape {index.shape} do not fit shape {value.shape} "
             f"along axis {axis}."
         )
-    return _or_glaring(is_inside(index, value.shape[axis]), gather_along(value, index, axis))
+    size = value.shape[axis]
+    return _or_glaring(is_inside(index, size), gather_along(value, clip(index, 0, size - 1), axis))
 
 
 @fused

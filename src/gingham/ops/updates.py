@@ -38,11 +38,14 @@ REDUCTIONS = (None, "add", "mul", "max", "min")
 def put_rows(
     x: Tensor, axes: int, rows: Tensor, updates: Any, how: str | None = None, unique: bool = False
 ) -> Tensor:
-    """`x` with `updates` scattered to `rows`, which are flat indices into its first `axes` axes."""
+    """`x` with `updates` scattered to `rows`, which are flat indices into its first `axes` axes.
+
+    `how` is as in `Scatter`, and `unique` promises that no row repeats.
+    """
     table = as_table(x, axes)
     spread = broadcast_to(as_tensor(updates, x.dtype), rows.shape + x.shape[axes:])
     operands = table, rows.reshape(rows.size), spread.reshape(rows.size, table.shape[1])
-    return dispatch.apply(Scatter(how, unique), *operands).reshape(x.shape)
+    return dispatch.apply(Scatter(how, int(unique)), *operands).reshape(x.shape)
 
 
 @fused
@@ -128,7 +131,7 @@ def slice(x: Any, start_indices: Any, shape: Any) -> Tensor:
     offsets = _offsets("slice", value, start_indices, window)
     constants = [at for at in offsets if isinstance(at, int)]
     if len(constants) < len(offsets):
-        return gather(value, _window(value, offsets, window))
+        return gather(value, _window(value, offsets, window), run=1)
     box = Box()
     output = box.indices(*window)
     return box.sum(output, (value, [i + at for i, at in zip(output, constants, strict=True)]))

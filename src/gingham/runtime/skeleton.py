@@ -13,9 +13,9 @@ from gingham.compiler.passes.simplify import fold_constants
 from gingham.graph.affine import Affine, Coordinates
 from gingham.graph.calls import GradientRule, Result
 from gingham.graph.contraction import Contraction, Iota, view
-from gingham.graph.control import Scan, bodies, with_bodies
+from gingham.graph.control import Scan, While, bodies, with_bodies
 from gingham.graph.dtypes import DType, Shape
-from gingham.graph.movement import Assemble, Reshape
+from gingham.graph.movement import Assemble, Gather, Reshape, Scatter
 from gingham.graph.node import Constant, Graph, Input, Node, Primitive, Type
 
 _NO_BODY = Graph((), ())
@@ -109,6 +109,10 @@ def _resized(op: Primitive, new: Callable[[int], int]) -> Primitive:
             return Assemble(shape(op.shape), tuple(moved))
         case Scan():
             return replace(op, length=shape((op.length,))[0])
+        case Gather() | Scatter():
+            return replace(op, run=shape((op.run,))[0])
+        case While(body):  # its bound serves only its gradient
+            return While(body)
         case GradientRule(count):  # its gradient has been taken
             return GradientRule(count)
     return op

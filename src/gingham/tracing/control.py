@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import optree
 
 from gingham.graph import dtypes
@@ -24,6 +25,7 @@ from gingham.tracing.tensor import Tensor
 LARGEST_BATCHED_TEMPORARY = 1 << 24
 # On the host, a loop over values of this many elements costs nothing, and keeps them in cache.
 SMALLEST_LOOPED_ON_HOST = 1 << 12
+MOST_PASSES = 2**31 - 1  # of a bounded while_loop, which counts in int32
 
 
 def scan(
@@ -169,20 +171,25 @@ def while_loop(
         while (maximum_iterations is None or count < maximum_iterations) and cond_fn(carry):
             carry, count = body_fn(carry), count + 1
         return carry
-    if isinstance(maximum_iterations, int):
+    if maximum_iterations is None:
+        return _while(cond_fn, body_fn, carry, None)
+    bound = None
+    if isinstance(maximum_iterations, int | np.integer):
+        maximum_iterations = bound = min(max(int(maximum_iterations), 0), MOST_PASSES)
+    return _while(
+        lambda state: (state[0] < maximum_iterations) & _predicate("while_loop", cond_fn(state[1])),
+        lambda state: (state[0] + 1, _same_tree("while_loop", body_fn(state[1]), carry)),
+        (0, carry),
+        bound,
+    )[1]
 
-        def step(state: Any, _: None) -> tuple[Any, None]:
-            return cond(cond_fn(state), body_fn, lambda same: same, state), None
 
-        return scan(step, carry, length=max(0, maximum_iterations))[0]
-    if maximum_iterations is not None:
-        return while_loop(
-            lambda state: (state[0] < maximum_iterations) & _predicate("while", cond_fn(state[1])),
-            lambda state: (state[0] + 1, body_fn(state[1])),
-            (0, carry),
-        )[1]
-
-    first = _predicate("while_loop", cond_fn(carry))
+def _while(
+    cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Any, bound: int | None
+) -> Any:
+    """A traced `while_loop`, whose `cond_fn` is known to fail within `bound` passes, if given."""
+    carries, structure = trees.tensors(init)
+    first = _predicate("while_loop", cond_fn(structure.unflatten(carries)))
     with trace.Trace() as body:
         carried = [body.parameter(x.type) for x in (first, *carries)]
         new = _same_types(
@@ -191,9 +198,8 @@ def while_loop(
         again = _predicate("while_loop", cond_fn(structure.unflatten(new)))
         outputs = (*map(body.node, (again, *new)), *body.writes.values())
     written, invariants = list(body.writes), invariants_of(body)
-    loop = While(
-        Graph((*map(body.node, carried), *map(body.on_entry, written), *invariants), outputs)
-    )
+    inputs = (*map(body.node, carried), *map(body.on_entry, written), *invariants)
+    loop = While(Graph(inputs, outputs), bound)
     operands = (first, *carries, *[cell.read() for cell in written], *invariants.values())
     values = dispatch.build(loop.unpack, *operands)[1:]
     assign_first(written, values[len(carries) :])
@@ -225,6 +231,12 @@ def _like(value: Any, model: Tensor) -> Tensor:
     """`value` as a tensor. A Python number takes the dtype of `model` if it is of that kind."""
     adapts = type(value) is int or (type(value) is float and dtypes.is_float(model.dtype))
     return as_tensor(value, model.dtype if adapts else None)
+
+
+def _same_tree(name: str, tree: Any, model: Any) -> Any:
+    """`tree` with tensors as its leaves. It must have the nesting and the types of `model`."""
+    models, structure = trees.tensors(model)
+    return structure.unflatten(_same_types(name, tree, models, structure))
 
 
 def _same_types(

@@ -18,10 +18,11 @@ from gingham.graph import dtypes
 from gingham.graph.affine import Affine, strides
 from gingham.graph.contraction import Iota
 from gingham.graph.linear import constant_difference
-from gingham.graph.movement import Gather
+from gingham.graph.movement import Gather, Reshape
 from gingham.graph.node import Node
 from gingham.tracing import conversion, dispatch, layout, trace
 from gingham.tracing.box import Box
+from gingham.tracing.replay import replaying
 from gingham.tracing.tensor import Tensor
 
 
@@ -33,42 +34,54 @@ def select(x: Tensor, key: Any) -> Tensor:
         return _view(x, entries)
 
     # Beside a tensor of indices, an integer counts as one too.
-    picking = [n for n, entry in enumerate(entries) if not isinstance(entry, slice | None)]
-    sliced = _view(x, [slice(None) if n in picking else e for n, e in enumerate(entries)])
-    others = [n for n in range(len(entries)) if n not in picking]
-    indices = [conversion.as_tensor(entries[n]) for n in picking]
-    picked = pick(_permuted(sliced, [*picking, *others]), indices)
     spots = [n for n, e in enumerate(written) if not isinstance(e, slice | None) and e is not ...]
-    if spots[-1] - spots[0] >= len(spots):
-        return picked  # separated indices put their axes first
-    count, before = picked.ndim - len(others), picking[0]
-    axes = range(picked.ndim)
-    return _permuted(
-        picked, [*axes[count : count + before], *axes[:count], *axes[count + before :]]
-    )
+    first = next(n for n, entry in enumerate(entries) if not isinstance(entry, slice | None))
+    is_separated = spots[-1] - spots[0] >= len(spots)  # such indices put their axes first
+    expanded = _view(x, [None if entry is None else slice(None) for entry in entries])
+    entries = [slice(None) if entry is None else entry for entry in entries]
+    return _gathered(expanded, entries, 0 if is_separated else first)
 
 
-def pick(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    """`x[i, j, ...]` for tensors of indices into the leading axes, broadcast together."""
-    leading, rest = x.shape[: len(indices)], x.shape[len(indices) :]
-    for axis, (index, size) in enumerate(zip(indices, leading, strict=True)):
+def _gathered(x: Tensor, entries: Sequence[Any], first: int, are_distinct: bool = False) -> Tensor:
+    """`x[entries]` as one gather from `x` itself, with the indices' axes at position `first`.
+
+    So it touches only what it picks, and its gradient is one scatter. Whole axes at the end are
+    the rows.
+    """
+    spans = {n: range(x.shape[n])[e] for n, e in enumerate(entries) if isinstance(e, slice)}
+    indices = {n: conversion.as_tensor(e) for n, e in enumerate(entries) if n not in spans}
+    for axis, index in indices.items():
         if isinstance(index.source, HostStorage) and index.size:
             values = index.source.array
-            _checked(int(values.min()), size, axis)
-            _checked(int(values.max()), size, axis)
+            _checked(int(values.min()), x.shape[axis], axis)
+            _checked(int(values.max()), x.shape[axis], axis)
+    count = 1 + max(n for n in range(x.ndim) if spans.get(n) != range(x.shape[n]))
+    steps, spans = strides(x.shape[:count]), {n: span for n, span in spans.items() if n < count}
 
     def gather(table: Node, *positions: Node) -> list[Node]:
         terms = []
-        for position, size, stride in zip(positions, leading, strides(leading), strict=True):
+        for axis, position in zip(indices, positions, strict=True):
+            size = x.shape[axis]
             at = _as_int32(position, size)
-            terms.append(
-                (at + size).where(at < 0, at).call("min", size - 1).call("max", 0) * stride
-            )
-        return [Gather()(table, sum(terms[1:], terms[0]))]
+            at = (at + size).where(at < 0, at).call("min", size - 1).call("max", 0)
+            terms.append(at * steps[axis])
+        rows = sum(terms[1:], terms[0])
+        run = 1 if are_distinct or rows.size == 1 else 0
+        if spans:
+            lengths, picks = [len(span) for span in spans.values()], len(rows.shape)
+            parts = [
+                (Affine.of(n + picks * (n >= first)) * span.step + span.start, steps[axis])
+                for n, (axis, span) in enumerate(spans.items())
+            ]
+            shape = (*lengths[:first], *[1] * picks, *lengths[first:])
+            rows = Reshape((*rows.shape, *[1] * len(lengths[first:])))(rows)
+            rows = rows + Iota(shape, Affine.combine(parts))()
+            run = run or math.prod(rows.shape[first:])
+        return [Gather(run)(table, rows)]
 
-    table = layout.reshape(x, (math.prod(leading), math.prod(rest)))
-    (rows,) = dispatch.build(gather, table, *indices)
-    return layout.reshape(rows, (*rows.shape[:-1], *rest))
+    table = layout.reshape(x, (math.prod(x.shape[:count]), math.prod(x.shape[count:])))
+    (picked,) = dispatch.build(gather, table, *indices.values())
+    return layout.reshape(picked, (*picked.shape[:-1], *x.shape[count:]))
 
 
 def _as_int32(position: Node, size: int) -> Node:
@@ -87,7 +100,8 @@ def _without_moving_slices(x: Tensor, entries: list[Any]) -> tuple[Tensor, list[
                 entries[n] = _fixed(entries[n])
             except trace.TracingError:
                 places = _moving_places(entries[n], x.shape[axis])
-                x, entries[n] = select(x, (*[slice(None)] * axis, places)), slice(None)
+                key = [places if k == axis else slice(None) for k in range(x.ndim)]
+                x, entries[n] = _gathered(x, key, axis, are_distinct=True), slice(None)
     return x, entries
 
 
@@ -116,11 +130,6 @@ def _moving_places(entry: slice, size: int) -> Tensor:
     bounds = entry.start, entry.stop
     start, stop = (conversion.as_tensor(0 if x is None else x) for x in bounds)
     return dispatch.build(places, start, stop)[0]
-
-
-def _permuted(x: Tensor, order: list[int]) -> Tensor:
-    """`x` with its axes in `order`, with no op if they already are."""
-    return x if order == sorted(order) else layout.transpose(x, order)
 
 
 def _is_basic(entry: Any) -> bool:
@@ -173,6 +182,14 @@ def _true_positions(mask: dtypes.Array) -> list[dtypes.Array]:
 
 def _view(x: Tensor, entries: Sequence[int | slice | None]) -> Tensor:
     """`x[entries]` for basic indexing."""
+    if all(entry is None or entry == slice(None) for entry in entries):
+        sizes = iter(x.shape)
+        return layout.reshape(x, [1 if entry is None else next(sizes) for entry in entries])
+    return _part(x, entries)
+
+
+@replaying
+def _part(x: Tensor, entries: Sequence[int | slice | None]) -> Tensor:
     box = Box()
     output: list[Affine] = []
     at: list[Affine | int] = []
@@ -185,9 +202,6 @@ def _view(x: Tensor, entries: Sequence[int | slice | None]) -> Tensor:
             at.append(output[-1] * span.step + span.start)
         else:
             at.append(_checked(entry, x.shape[len(at)], len(at)))
-    if all(entry is None or entry == slice(None) for entry in entries):
-        sizes = iter(x.shape)
-        return layout.reshape(x, [1 if entry is None else next(sizes) for entry in entries])
     return box.sum(output, (x, at))
 
 

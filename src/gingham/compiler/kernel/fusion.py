@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gingham.compiler.kernel import arithmetic, boxes
@@ -22,6 +22,7 @@ from gingham.graph.calls import Call, Result
 from gingham.graph.movement import Identity, alias_root
 from gingham.graph.node import Constant, Graph, Node
 from gingham.graph.sizes import estimating, typical
+from gingham.graph.updates import updated_operand
 
 SMALL = 4096  # points: a launch costs more than the work, so any two such kernels may merge
 LONGEST_MERGED = 600  # instructions; past this, registers run out and compiling slows
@@ -40,19 +41,26 @@ class Task:
     is_early: bool = False  # small, and needs nothing but the graph's inputs
     is_closed: bool = False  # takes no part in merging
     origins: dict[str, None] = field(default_factory=dict)
+    # Results that start as one of `reads`, and are copied from it unless the two share a buffer.
+    updates: dict[Node, Node] = field(default_factory=dict)
+
+    def may_overwrite(self, old: Node, new: Node) -> bool:
+        """Whether it can write `new` over `old`: it reads that only where it writes, if at all."""
+        if old not in self.reads or self.updates.get(new) is old:
+            return True
+        if self.kernel is None or self.kernel.is_scatter:
+            return False
+        offsets = [store.offset for store in self.kernel.stores if store.buffer is new]
+        loads = [load for load in self.kernel.loads if load.buffer is old]
+        return len(offsets) == 1 and all(x.offset == offsets[0] and x.shift is None for x in loads)
 
 
-def fuse(graph: Graph, most_buffers: int, *, repeats_bits: bool) -> list[Task]:
-    """The tasks in an order that respects their data."""
+def fuse(singles: Sequence[Task], outputs: Sequence[Node], most_buffers: int) -> list[Task]:
+    """The tasks after merging, in an order that respects their data."""
     tasks: list[Task] = []
     writers: dict[Node, list[int]] = defaultdict(list)
     kin: dict[Hashable, list[int]] = defaultdict(list)  # who reads a node, or has so few points
-    singles = _single_tasks(
-        graph, choose_materialised(graph, most_buffers, repeats_bits=repeats_bits)
-    )
-    readers = Counter(
-        [*map(alias_root, graph.outputs), *[x for task in singles for x in task.reads]]
-    )
+    readers = Counter([*map(alias_root, outputs), *[x for task in singles for x in task.reads]])
     for task in _early_first(singles):
         ready = max((n for x in task.reads for n in writers[x]), default=-1)
         keys = _kinship(task)
@@ -74,7 +82,9 @@ def fuse(graph: Graph, most_buffers: int, *, repeats_bits: bool) -> list[Task]:
     return tasks
 
 
-def _single_tasks(graph: Graph, stored: set[Node]) -> list[Task]:
+def single_tasks(graph: Graph, most_buffers: int, *, repeats_bits: bool) -> list[Task]:
+    """A task for each call, and for each kernel of a value that is materialised."""
+    stored = choose_materialised(graph, most_buffers, repeats_bits=repeats_bits)
     needed = set(map(alias_root, graph.outputs))
     results: dict[Node, set[Node]] = defaultdict(set)
     tasks: list[Task] = []
@@ -86,14 +96,21 @@ def _single_tasks(graph: Graph, stored: set[Node]) -> list[Task]:
             needed.add(node.inputs[0])
             continue
         if isinstance(node.op, Call):
-            found = [
-                Task(node, None, set(map(alias_root, node.inputs)), results[node], is_closed=True)
-            ]
+            found = [_call_task(node, results[node])]
         else:
             found = [_task(node, kernel) for kernel in kernels_of(node, stored)]
+            if (table := updated_operand(node)) in stored and table not in found[-1].reads:
+                found = [replace(found[-1], reads=found[-1].reads | {table}, updates={node: table})]
         tasks += reversed(found)
         needed.update(*[task.reads for task in found])
     return tasks[::-1]
+
+
+def _call_task(node: Node, results: set[Node]) -> Task:
+    in_order = sorted(results, key=lambda x: x.age)
+    updates = {new: old for new in in_order if (old := updated_operand(new))}
+    reads = set(map(alias_root, node.inputs))
+    return Task(node, None, reads, results, is_closed=True, updates=updates)
 
 
 def _task(node: Node, kernel: Kernel) -> Task:
@@ -107,7 +124,7 @@ def _nodes_read(kernel: Kernel) -> set[Node]:
     return {load.buffer for load in kernel.loads if isinstance(load.buffer, Node)}
 
 
-def _early_first(tasks: list[Task]) -> list[Task]:
+def _early_first(tasks: Sequence[Task]) -> list[Task]:
     """So that a step size or a scale is ready before the kernels that it might be merged into."""
     late: set[Node] = set()
     for task in tasks:

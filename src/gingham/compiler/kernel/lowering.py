@@ -56,9 +56,10 @@ def kernels_of(node: Node, stored: set[Node]) -> list[Kernel]:
         case Framed(placements=placements):
             pieces = [copy(*pair) for pair in zip(node.inputs, placements, strict=True)]
             return [*pieces, build(node.shape, rank, lambda b: b.margins(node))]
-        case Scatter(_, unique):
+        case Scatter(_, run):
             count, width = node.inputs[2].shape
-            update = build((width, count), 2 if unique else 1, lambda b: b.scatter(node))
+            run = run if run and count % run == 0 else count  # a shard may hold part of one
+            update = build((count // run, width, run), 2, lambda b: b.scatter(node, run))
             return [copy(node.inputs[0], ((0, 1), (0, 1))), update]
         case Contraction(extents) if not _is_unrolled(node):
             return [build(extents, rank, lambda b: b.root(node))]
@@ -124,9 +125,10 @@ class _Builder:
         zero = self.code.const(0, arithmetic.in_memory(node.dtype))
         return Store(node, flat_offset(self._box, node.shape), zero.number, (~inside).number)
 
-    def scatter(self, node: Node) -> Store:
+    def scatter(self, node: Node, run: int) -> Store:
         assert isinstance(node.op, Scatter)
-        (_, rows, updates), (column, n) = node.inputs, self._box
+        (_, rows, updates), (part, column, within) = node.inputs, self._box
+        n = part * run + within
         row = self._run(self._value(rows, Place(rows.shape, (n,))))
         value = self._run(self._value(updates, Place(updates.shape, (n, column))))
         when, shift = self._row(row, node.shape, None)

@@ -18,10 +18,12 @@ from gingham.graph.calls import Call, Result
 from gingham.graph.contraction import Contraction
 from gingham.graph.movement import Assemble, Gather, Identity, Reshape, Scatter, alias_root
 from gingham.graph.node import Cast, Constant, Elementwise, Graph, Node
-from gingham.graph.sizes import estimating
+from gingham.graph.sizes import estimating, typical
+from gingham.graph.updates import updated_operand
 
 CHEAP = 8  # vector instructions: about the time of a trip to the second-level cache
 MOST_STREAMS = 2  # computing again from more tensors than this moves more bytes than storing
+LARGEST_COPIED = 4096  # elements: up to here, a copy costs no more than any other launch
 
 
 @estimating()
@@ -56,6 +58,7 @@ def choose_materialised(
             )
             if is_spread or (node in repeated and node not in stored):
                 repeated.add(x)
+    stored |= _excerpts_of_updated(graph, stored)
     _limit_buffers(graph, stored, most_buffers)
     return stored
 
@@ -112,6 +115,24 @@ def _compared_with_extremes(graph: Graph, stored: set[Node]) -> set[Node]:
         for x in reduced & compared
         if dtypes.is_float(x.dtype) and x.inputs and x.size <= LARGEST_TENSOR
     }
+
+
+def _excerpts_of_updated(graph: Graph, stored: set[Node]) -> set[Node]:
+    """Small parts of a large tensor that is then updated, such as the row that an update adds to.
+
+    Read inside a later kernel, they would keep the old tensor alive, and it would be copied.
+    """
+    olds = {x for x in map(updated_operand, graph.nodes) if x in stored}
+    # For each value that is computed from one of them, the size of that one.
+    sizes = {x: typical(x.size) for x in olds if typical(x.size) > LARGEST_COPIED}
+    excerpts = set()
+    for node in graph.nodes if sizes else ():
+        if node not in stored and (whole := max(sizes.get(x, 0) for x in (node, *node.inputs))):
+            if 2 * typical(node.size) <= whole:
+                excerpts.add(node)
+            else:
+                sizes[node] = whole
+    return excerpts
 
 
 def _fresh_from_reductions(graph: Graph) -> set[Node]:

@@ -6,8 +6,9 @@ such axis is settled by the first of these that applies:
 
 1. Its indices are digits of a mixed radix (`2*y + k`, k < 2): give each an axis, then reshape.
 2. Its longest index has coefficient 1: solve for that index, `dx[Y] += dy[Y - k] * w[k]`.
-3. It has a stride: one dense contraction for each remainder, or phase, interleaved.
-4. Otherwise add a new index, with a guard that it equals the expression.
+3. It has a short stride: one dense contraction for each remainder, or phase, interleaved.
+4. It has a longer one: the phases become an axis of one contraction, as in a sub-pixel convolution.
+5. Otherwise add a new index, with a guard that it equals the expression.
 
 The operands of a sum of products are then padded, so that its inner loop needs no guards, and
 those of a matrix product are widened to float32.
@@ -27,11 +28,11 @@ from gingham.graph import dtypes, scalar
 from gingham.graph.affine import Affine, Coordinates, each_index
 from gingham.graph.contraction import Contraction, full
 from gingham.graph.dtypes import Shape
-from gingham.graph.movement import Assemble, Placement, Reshape, Scatter
+from gingham.graph.movement import Assemble, Placement, Reshape, Scatter, concatenation
 from gingham.graph.node import Graph, Node, Type, copy_node
 from gingham.graph.sizes import Size, is_always_below, maximum, typical
 
-MOST_PHASES = 16  # on one axis; each is a kernel
+MOST_PHASES = 3  # on one axis: each is a kernel, but writes straight into the result
 MOST_PADDING = 16  # times the operand's size, past which guards are cheaper than a padded copy
 Inputs = tuple[Node, ...]
 T = TypeVar("T")
@@ -40,15 +41,20 @@ T = TypeVar("T")
 def normalise(graph: Graph) -> Graph:
     def rule(node: Node, inputs: Inputs) -> Node:
         if isinstance(node.op, Contraction):
-            units = {i: Affine() for i, extent in enumerate(node.op.extents) if extent == 1}
-            return _gathered(_substituted(node.op, units), inputs)
-        if isinstance(node.op, Scatter) and node.op.combine:
+            return _gathered(_without_units(node.op), inputs)
+        # Updates of one row are summed in float32. With no two of them, the table can stay put.
+        if isinstance(node.op, Scatter) and node.op.combine and _may_repeat(node):
             table, rows, updates = inputs
             wide = dtypes.widened(node.dtype)
             return node.op(table.astype(wide), rows, updates.astype(wide)).astype(node.dtype)
         return copy_node(node, inputs)
 
     return graph.rewrite(rule)
+
+
+def _may_repeat(scatter: Node) -> bool:
+    assert isinstance(scatter.op, Scatter)
+    return scatter.op.run != 1 and scatter.inputs[1].size != 1
 
 
 def is_gemm(c: Contraction, dtype: dtypes.DType) -> bool:
@@ -68,6 +74,10 @@ def _substituted(c: Contraction, values: Mapping[int, Affine]) -> Contraction:
     return replace(
         c, output=change(c.output), operands=tuple(map(change, c.operands)), guards=guards
     )
+
+
+def _without_units(c: Contraction) -> Contraction:
+    return _substituted(c, {i: Affine() for i, extent in enumerate(c.extents) if extent == 1})
 
 
 def _with(items: tuple[T, ...], at: int, *new: T) -> tuple[T, ...]:
@@ -93,18 +103,38 @@ def _gathered(c: Contraction, inputs: Inputs) -> Node:
     steps = [step for _, step in coordinate.terms]
     if is_private and steps not in ([], [1]) and (radix := _radix(coordinate, c.extents)):
         return _by_digits(c, inputs, axis, radix)
+    if is_private and len(steps) == 2:
+        return _of_windows(c, inputs, axis)
     for pivot in sorted(free, key=lambda i: -typical(c.extents[i])):
-        stride = coordinate.coefficient(pivot)
-        if stride == 1:
+        if coordinate.coefficient(pivot) == 1:
             return _gathered(_solved(c, axis, pivot), inputs)
-        if is_private and len(steps) == 2 and stride <= MOST_PHASES:
-            is_fixed = not isinstance(coordinate.constant, Size)
-            return _by_phases(c, inputs, axis, pivot) if is_fixed else _from_zero(c, inputs, axis)
     new = Affine.of(len(c.extents))
     extents, guards = (*c.extents, c.shape[axis]), (*c.guards, (new - coordinate, 1))
     return _gathered(
         replace(c, extents=extents, output=_with(c.output, axis, new), guards=guards), inputs
     )
+
+
+def _of_windows(c: Contraction, inputs: Inputs, axis: int) -> Node:
+    """Settles `stride*y + dilation*k + start`, so that each point of the box is visited once.
+
+    `y` is the index that reaches further: there are as many terms for an element as `k` has taps.
+    """
+    coordinate = c.output[axis]
+
+    def reach(term: tuple[int, int]) -> tuple[bool, int, int]:
+        extent, step = c.extents[term[0]], typical(term[1])
+        return isinstance(extent, Size), typical(extent) * step, -step
+
+    (tap, dilation), (pivot, stride) = sorted(coordinate.terms, key=reach)
+    if stride == 1:
+        return _gathered(_solved(c, axis, pivot), inputs)
+    if isinstance(coordinate.constant, Size):
+        return _from_zero(c, inputs, axis)
+    if dilation == 1 and stride > MOST_PHASES and not isinstance(c.extents[tap], Size):
+        return _by_sub_pixels(c, inputs, axis, pivot, tap)
+    # In each phase of the taps, the dilation is one.
+    return _by_phases(c, inputs, axis, tap if 1 < dilation < stride // 8 else pivot)
 
 
 def _radix(coordinate: Affine, extents: Shape) -> list[tuple[int, int]] | None:
@@ -173,15 +203,47 @@ def _by_phases(c: Contraction, inputs: Inputs, axis: int, pivot: int) -> Node:
             row = Affine.of(pivot) + later * (dilation * period // stride)
             output = _with(c.output, axis, row + (dilation * k + start) // stride)
             dense = replace(_substituted(c, {tap: later * period + k}), output=output, shape=shape)
-            piece = _gathered(replace(dense, extents=_with(c.extents, tap, taps)), inputs)
+            dense = replace(dense, extents=_with(c.extents, tap, taps))
+            piece = _gathered(_without_units(dense), inputs)
         else:
             dtype = inputs[0].dtype
             piece = full(Type(shape, dtype), scalar.identity(c.aggregate, dtype))
         parts = [(piece, ((0, 1),) * len(shape))]
-        if isinstance(piece.op, Assemble):  # the phases of a later axis
+        if isinstance(piece.op, Assemble):  # it has phases of its own
             parts = list(zip(piece.inputs, piece.op.placements, strict=True))
-        pieces += [(part, _with(placement, axis, (phase, stride))) for part, placement in parts]
+        for part, placement in parts:
+            first, step = placement[axis]
+            pieces.append((part, _with(placement, axis, (first * stride + phase, step * stride))))
     return Assemble(c.shape, tuple(placement for _, placement in pieces))(*[x for x, _ in pieces])
+
+
+def _by_sub_pixels(c: Contraction, inputs: Inputs, axis: int, pivot: int, tap: int) -> Node:
+    """With `k = stride*q + r`, `stride*y + k` is row `y + q` and column `r` of the result.
+
+    So every phase is a column of one dense contraction, whatever the stride. If the stride does not
+    divide the taps, the first columns have one more than the others, and there are two.
+    """
+    stride, start = c.output[axis].coefficient(pivot), c.output[axis].constant
+    skipped = -start % stride
+    rows, column = ceil_div(c.shape[axis] + skipped, stride), len(c.extents)
+    fewer, split = divmod(c.extents[tap], stride)
+    row = Affine.of(pivot) + Affine.of(tap) + (start + skipped) // stride
+
+    def columns(first: int, width: int, taps: int) -> Node:
+        dense = replace(
+            _substituted(c, {tap: Affine.of(tap) * stride + Affine.of(column) + first}),
+            extents=(*_with(c.extents, tap, taps), width),
+            shape=_with(c.shape, axis, rows, width),
+            output=_with(c.output, axis, row, Affine.of(column)),
+        )
+        return _gathered(_without_units(dense), inputs)
+
+    whole = columns(split, stride - split, fewer)
+    if split != 0:
+        pieces = columns(0, split, fewer + 1), whole
+        whole = concatenation([x.shape for x in pieces], axis + 1)(*pieces)
+    merged = Reshape(_with(c.shape, axis, rows * stride))(whole)
+    return _shifted(merged, c.shape, {axis: -skipped}, c.aggregate)
 
 
 def _finished(c: Contraction, inputs: Inputs) -> Node:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
-from gingham.compiler.kernel.fusion import Task, fuse
+from gingham.compiler.kernel.fusion import Task, fuse, single_tasks
 from gingham.compiler.kernel.ir import LARGEST_TENSOR
 from gingham.compiler.kernel.routine import Routine
 from gingham.compiler.plan import launches
-from gingham.compiler.plan.order import order
+from gingham.compiler.plan.order import order, readers_first
+from gingham.compiler.plan.sharing import assign_buffers
 from gingham.compiler.plan.steps import (
     Branch,
     Buffer,
@@ -25,7 +26,7 @@ from gingham.compiler.target import Target
 from gingham.graph.calls import Call, HostCall, Result
 from gingham.graph.contraction import Iota
 from gingham.graph.control import Cond, Scan, While
-from gingham.graph.movement import Identity, alias_root
+from gingham.graph.movement import Identity, Reshape, alias_root
 from gingham.graph.node import Constant, Graph, Input, Node
 
 Lower: TypeAlias = Callable[[Graph, Sequence[Buffer], Sequence[Buffer]], list[Step]]
@@ -40,6 +41,7 @@ def lower(
     """The graph's plan. `prepare` runs the graph passes on it, and on each body inside it."""
 
     def steps(graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> list[Step]:
+        graph, inputs = _with_distinct_inputs(graph, inputs)
         return _steps(prepare(graph, target), inputs, outputs, target, steps)
 
     inputs = tuple(Buffer(x.type) for x in graph.inputs)
@@ -55,26 +57,28 @@ def _steps(
 ) -> list[Step]:
     given = dict(zip(graph.inputs, inputs, strict=True))
     graph, wanted = _with_own_outputs(graph, given, outputs)
-
-    tasks = fuse(graph, target.most_buffers, repeats_bits=target.repeats_bits)
-    _refuse_huge_tensors(graph, tasks)
     owners = {buffer: node for node, buffer in given.items()}
     replaces = {node: owners[buffer] for node, buffer in wanted.items() if buffer in owners}
-    tasks, in_place = order(tasks, replaces)
-    detours = [node for node in replaces if node not in in_place]
+    kept = {*given, *wanted}.difference(replaces.values())
 
-    buffers = _Buffers(given | {y: buffer for y, buffer in wanted.items() if y not in replaces})
-    buffers.update({y: wanted[y] for y in in_place})
+    singles = single_tasks(graph, target.most_buffers, repeats_bits=target.repeats_bits)
+    tasks = order(fuse(readers_first(singles, kept), graph.outputs, target.most_buffers), replaces)
+    _refuse_huge_tensors(graph, tasks)
+    buffers = assign_buffers(tasks, given, wanted, replaces)
     steps: list[Step] = []
     for task in tasks:
-        steps += [_launch(task, buffers)] if task.kernel else _call(task, buffers, body)
-    return steps + _copies([buffers[y] for y in detours], [wanted[y] for y in detours])
+        steps += _launches(task, buffers) if task.kernel else _call(task, buffers, body)
+    return steps + _copies([buffers[y] for y in replaces], [wanted[y] for y in replaces])
 
 
-class _Buffers(dict[Node, Buffer]):
-    def __missing__(self, node: Node) -> Buffer:
-        self[node] = Buffer(node.type, node.op.data if isinstance(node.op, Constant) else None)
-        return self[node]
+def _with_distinct_inputs(graph: Graph, inputs: Sequence[Buffer]) -> tuple[Graph, list[Buffer]]:
+    """One input for each buffer, so that whatever overwrites it waits for all of its readers."""
+    owners = dict(zip(inputs, graph.inputs, strict=True))
+    if len(owners) < len(inputs):
+        pairs = zip(graph.inputs, inputs, strict=True)
+        outputs = graph.inline([Reshape(x.shape)(owners[buffer]) for x, buffer in pairs])
+        graph = Graph(tuple(owners.values()), tuple(outputs))
+    return graph, list(owners)
 
 
 def _with_own_outputs(
@@ -104,16 +108,20 @@ def _refuse_huge_tensors(graph: Graph, tasks: Sequence[Task]) -> None:
 
 
 def _copies(sources: Sequence[Buffer], targets: Sequence[Buffer]) -> list[Step]:
-    return [x for pair in zip(sources, targets, strict=True) for x in launches.copy(*pair)]
+    pairs = zip(sources, targets, strict=True)
+    return [x for a, b in pairs if a is not b for x in launches.copy(a, b)]
 
 
-def _launch(task: Task, buffers: _Buffers) -> Launch:
+def _launches(task: Task, buffers: Mapping[Node, Buffer]) -> list[Step]:
+    """The task's launch, after a copy of any table that it may not overwrite."""
     assert task.kernel
     slots: dict[Hashable, Slot] = {x: Slot(buffers[x]) for x in task.reads | task.writes}
-    return launches.bind(task.kernel, slots, ", ".join(filter(None, task.origins)))
+    launch = launches.bind(task.kernel, slots, ", ".join(filter(None, task.origins)))
+    tables, results = ([buffers[x] for x in xs] for xs in (task.updates.values(), task.updates))
+    return [*_copies(tables, results), launch]
 
 
-def _call(task: Task, buffers: _Buffers, lower: Lower) -> Sequence[Step]:
+def _call(task: Task, buffers: Mapping[Node, Buffer], lower: Lower) -> Sequence[Step]:
     call = task.node.op
     assert isinstance(call, Call)
     operands = [buffers[alias_root(x)] for x in task.node.inputs]

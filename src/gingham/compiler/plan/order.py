@@ -1,42 +1,57 @@
-"""Tasks -> their order, and which outputs are written straight over the inputs that they replace.
+"""Tasks -> an order in which values can be overwritten where they are.
 
-That is safe once every other reader of the input has run, if the writer reads it only where it
-writes. The classic fault is to update a weight before the input's gradient has read it, so the
-writer waits for those readers. Where they in turn wait for it, the output goes to a buffer of its
-own and is copied at the end.
+That is safe once every other reader of the old value has run. The classic fault is to update a
+weight before the input's gradient has read it, so the writer waits for those readers. Where they
+in turn need the writer, it goes first, and `sharing.py` gives its result a buffer of its own.
 """
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from gingham.compiler.kernel.fusion import Task
+from gingham.compiler.kernel.materialise import LARGEST_COPIED
 from gingham.graph.node import Node
+from gingham.graph.sizes import typical
 
 
-def order(tasks: list[Task], replaces: Mapping[Node, Node]) -> tuple[list[Task], set[Node]]:
-    """`replaces` maps outputs to inputs. Gives the order, and the outputs written in place."""
-    readers: dict[Node, set[int]] = defaultdict(set)
-    writers: dict[Node, list[int]] = defaultdict(list)
-    needs: list[set[int]] = []
+def readers_first(tasks: Sequence[Task], kept: Collection[Node]) -> list[Task]:
+    """The tasks, with those that read a large value moved ahead of the one that updates it.
+
+    Values that are `kept` cannot be overwritten. Fusion only moves kernels earlier, so it
+    preserves this order.
+    """
+    needs, readers = _dependences(tasks)
+    done: dict[int, None] = {}
+    visited: set[int] = set()
+    pending = list(reversed(range(len(tasks))))
+    while pending:
+        n = pending.pop()
+        large = (x for x in tasks[n].updates.values() if typical(x.size) > LARGEST_COPIED)
+        olds = [x for x in large if x not in kept]
+        if n in visited or not olds:
+            done[n] = None
+            continue
+        visited.add(n)
+        pending.append(n)
+        for old in olds:
+            earlier = _unfinished(readers[old] - {n}, needs, done)
+            pending += [] if n in earlier else sorted(earlier, reverse=True)
+    return [tasks[n] for n in done]
+
+
+def order(tasks: Sequence[Task], replaces: Mapping[Node, Node]) -> list[Task]:
+    """The tasks, with each output's writers after the readers of the input that it `replaces`."""
+    needs, readers = _dependences(tasks)
+    waits: list[set[int]] = []
     for n, task in enumerate(tasks):
-        needs.append({writer for x in task.reads for writer in writers[x]})
-        for x in task.reads:
-            readers[x].add(n)
-        for x in task.writes:
-            writers[x].append(n)
-
-    in_place = {
-        new
-        for new, old in replaces.items()
-        if all(_may_overwrite(tasks[n], n, new, old, readers[old]) for n in writers[new])
-    }
-    waits = [
-        {new: readers[replaces[new]] - {n} for new in task.writes & in_place}
-        for n, task in enumerate(tasks)
-    ]
+        needs[n].update(x for old in task.updates.values() for x in readers[old] if x < n)
+        pairs = [(replaces[new], new) for new in task.writes if new in replaces]
+        others = [readers[old] - {n} for old, new in pairs if task.may_overwrite(old, new)]
+        # Much may wait for an early task, and its copy is small.
+        waits.append(set().union(*[x for x in others if not task.is_early or max(x | {n}) == n]))
 
     done: dict[int, None] = {}
     parked: dict[int, list[int]] = defaultdict(list)  # by the task that they wait for
@@ -46,29 +61,38 @@ def order(tasks: list[Task], replaces: Mapping[Node, Node]) -> tuple[list[Task],
         if not queue:  # a cycle; the oldest task left has all of its data
             while oldest in done:
                 oldest += 1
-            in_place -= {new for new, others in waits[oldest].items() if others - done.keys()}
-            queue = [oldest]
+            waits[oldest], queue = set(), [oldest]
         n = heapq.heappop(queue)
         if n in done:
             continue
-        awaited = needs[n].union(*[others for new, others in waits[n].items() if new in in_place])
-        blockers = [other for other in awaited if other not in done]
-        if blockers:
+        if blockers := [other for other in needs[n] | waits[n] if other not in done]:
             parked[max(blockers)].append(n)
         else:
             done[n] = None
             for waiting in parked.pop(n, ()):
                 heapq.heappush(queue, waiting)
-    return [tasks[n] for n in done], in_place
+    return [tasks[n] for n in done]
 
 
-def _may_overwrite(task: Task, n: int, new: Node, old: Node, readers: set[int]) -> bool:
-    if task.is_early and max(readers, default=n) > n:
-        return False  # much may wait for this task, and the copy is small
-    if old not in task.reads:
-        return True
-    if task.kernel is None or task.kernel.is_scatter:
-        return False
-    offsets = [store.offset for store in task.kernel.stores if store.buffer is new]
-    loads = [load for load in task.kernel.loads if load.buffer is old]
-    return len(offsets) == 1 and all(x.offset == offsets[0] and x.shift is None for x in loads)
+def _dependences(tasks: Sequence[Task]) -> tuple[list[set[int]], dict[Node, set[int]]]:
+    """For each task, those that write what it reads; and for each value, its readers."""
+    readers: dict[Node, set[int]] = defaultdict(set)
+    writers: dict[Node, list[int]] = defaultdict(list)
+    needs: list[set[int]] = []
+    for n, task in enumerate(tasks):
+        needs.append({writer for x in task.reads for writer in writers[x]})
+        for x in task.reads:
+            readers[x].add(n)
+        for x in task.writes:
+            writers[x].append(n)
+    return needs, readers
+
+
+def _unfinished(wanted: set[int], needs: Sequence[set[int]], done: Collection[int]) -> set[int]:
+    """The wanted tasks and all that they need, but for those that are done."""
+    found, pending = set(), list(wanted)
+    while pending:
+        if (n := pending.pop()) not in found and n not in done:
+            found.add(n)
+            pending += needs[n]
+    return found
