@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import gingham
 from gingham.backends.device import DeviceError
@@ -99,3 +100,79 @@ def test_a_host_op_warns_and_is_an_error_in_strict_mode(opencl, monkeypatch, fun
     monkeypatch.setenv("GINGHAM_STRICT", "1")
     with pytest.raises(DeviceError, match=name):
         compiled(x)
+
+
+def test_a_frozen_weight_is_sent_once_in_training(opencl):
+    model, x = nn.Sequential(nn.Linear(64, 64).requires_grad_(False), nn.PReLU()), torch.randn(64)
+    compiled = torch.compile(model, backend="gingham")
+    compiled(x)
+    with gingham.record() as record:
+        compiled(x)
+    assert record.bytes_in == x.nbytes
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """`reference` as a strict device with memory of its own, for tests that need no kernels."""
+    monkeypatch.setenv("GINGHAM_STRICT", "1")
+    with gingham.device("reference") as device:
+        monkeypatch.setattr(device, "shares_host_memory", False)
+        yield
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_are_captured(elsewhere, kind):
+    layer, x = kind(3, 4, 2, bidirectional=True, batch_first=True), torch.randn(2, 5, 3)
+
+    def observe(run):
+        y = run(x)[0]
+        return y, torch.autograd.grad(y.square().sum(), list(layer.parameters()))
+
+    with gingham.record() as record:
+        assert_close(observe(torch.compile(layer, backend="gingham")), observe(layer))
+    assert record.launches
+    assert not record.host_ops
+    assert not torch._dynamo.config.allow_rnn  # other backends are as they were
+
+
+def test_a_checkpoint_with_dropout_stays_on_the_device(elsewhere):
+    def block(x):
+        return nn.functional.dropout(x.exp()) * 3
+
+    x = torch.randn(100, requires_grad=True)
+    y = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend="gingham")(x)
+    assert 20 < y.count_nonzero() < 80
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+class Sampler(nn.Linear):
+    def generate(self, x):
+        return self(self(x))
+
+
+def test_work_that_is_left_to_eager_is_a_host_op(elsewhere, monkeypatch):
+    model, x = Sampler(3, 3), torch.ones(2, 3)
+    hidden = torch.compiler.disable(model)
+    left = [
+        torch.compile(model, backend="gingham").generate,
+        torch.compile(lambda x: hidden(hidden(x + 0)), backend="gingham"),
+    ]
+    for run in left:
+        with pytest.raises(DeviceError, match=r"aten\.addmm, which torch\.compile left to eager"):
+            run(x)
+    monkeypatch.delenv("GINGHAM_STRICT")
+    for run in left:
+        monkeypatch.setattr(execute, "_warned", set())
+        with pytest.warns(execute.HostOpWarning), gingham.record() as record:
+            assert_close(run(x), model.generate(x))
+        assert record.host_ops == {"aten.addmm": 2}
+
+
+def test_many_lengths_are_each_lowered_once(monkeypatch):
+    lowered, lower = [], Specialisation.__init__
+    monkeypatch.setattr(Specialisation, "__init__", lambda *x: lowered.append(lower(*x)))
+    compiled = torch.compile(lambda x: x.cumsum(0), backend="gingham", dynamic=True)
+    with gingham.device("reference"):
+        for length in [*range(2, 52)] * 2:
+            assert compiled(torch.ones(length))[-1] == length
+    assert len(lowered) == 50

@@ -20,6 +20,9 @@ from gingham.runtime.templates import Compile
 from gingham.support.locks import Lock
 
 SMALLEST_POOLED = 1 << 16  # bytes; the system's allocator keeps smaller blocks at hand
+# Of a cache of programs: how many are compiled, and the host's memory that all may keep.
+CACHED_PROGRAMS, CACHED_BYTES = 1024, 1 << 29
+BYTES_PER_NODE = 500  # roughly
 
 
 class BufferPool:
@@ -74,6 +77,7 @@ class PooledProgram:
         self._executable: Executable = lambda arguments: []
         self._device, self._host_ops = device, set(execute.host_ops(graph))
         self.pool = BufferPool([x.type for x in spares.values()])
+        self.nbytes = BYTES_PER_NODE * (len(graph.inputs) + len(graph.nodes))
         if not graph.outputs:
             self._compile = None
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +13,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition, has_recomputable_ops
 from torch._guards import TracingContext
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointPolicy
 
 from gingham.backends.device import DeviceError
-from gingham.torch import partitioning, versions
+from gingham.torch import leftovers, partitioning, recurrent, versions
 from gingham.torch.decompositions import decompositions
 from gingham.torch.sizes import traced
 from gingham.torch.subgraphs import CompiledSubgraph, Subgraph
@@ -35,8 +38,9 @@ def backend(
             "Choose a device with GINGHAM_DEVICE or `with gingham.device(...)`."
         )
     if is_for_device(module):
-        return module.forward  # type: ignore[no-any-return]
+        return partial(_unwatched, module.forward)
     with versions.naming_untested_release():
+        _keep_recurrent_layers_whole(module)
         return aot_autograd(**Compilers().hooks())(module, example_inputs)
 
 
@@ -44,6 +48,29 @@ def is_for_device(module: fx.GraphModule) -> bool:
     """Whether a graph from Dynamo works on the device "gingham", which fuses its ops by itself."""
     examples = pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     return any(isinstance(x, torch.Tensor) and x.device.type == "gingham" for x in examples)
+
+
+def _unwatched(run: Callable[..., Any], *arguments: Any) -> Any:
+    with leftovers.unwatched():
+        return run(*arguments)
+
+
+def _keep_recurrent_layers_whole(module: fx.GraphModule) -> None:
+    """Turn each recurrent layer into our scan. PyTorch would unroll it, for each length."""
+    for kind in recurrent.KINDS:
+        for node in module.graph.find_nodes(op="call_function", target=getattr(torch, kind)):
+            if isinstance(node.args[3], bool):  # a packed sequence has one more tensor before that
+                node.target, node.args = recurrent.layers, (kind, *node.args)
+                module.recompile()
+
+
+def _save_random_draws(joint: fx.GraphModule) -> None:
+    """Have checkpoints keep what is random. To draw it again, PyTorch would call the host."""
+    for node in joint.graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random and "recompute" in node.meta:
+            for kept in (node, *[x for x in node.users if x.target is operator.getitem]):
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 class Compilers:
@@ -64,10 +91,12 @@ class Compilers:
     def _partition(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
         _refuse_other_devices(joint)
         recomputes = has_recomputable_ops(joint)
+        _save_random_draws(joint)
+        weights = options.get("static_lifetime_input_indices") or ()
         forward, backward = default_partition(joint, inputs, **options)
         if all(partitioning.is_compilable(Subgraph.whole(half)) for half in (forward, backward)):
             self._step = TrainingStep(
-                forward, backward, options["num_fwd_outputs"], _weights(), recomputes
+                forward, backward, options["num_fwd_outputs"], weights, recomputes
             )
         return forward, backward
 
@@ -100,7 +129,7 @@ def _boxed(run: Run) -> Run:
     """`run` in AOTAutograd's boxed calling convention: all arguments in one list."""
 
     def call(arguments: Sequence[Any]) -> list[Any]:
-        with versions.naming_untested_release():
+        with versions.naming_untested_release(), leftovers.unwatched():
             return run(arguments)
 
     call._boxed_call = True  # type: ignore[attr-defined]  # it takes its arguments as one list

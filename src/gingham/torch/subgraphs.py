@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from functools import lru_cache, partial
+from collections.abc import Collection, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +16,16 @@ from gingham.graph.movement import Identity
 from gingham.graph.node import Graph, Node, Type, ancestors
 from gingham.runtime import choice, execute
 from gingham.runtime.templates import Compile, Templates
+from gingham.support.locks import Lock
+from gingham.support.sized_cache import SizedCache
 from gingham.torch import residency, saving
 from gingham.torch.adapters import OutputAdapter, adapt_inputs
-from gingham.torch.buffer_pool import PooledProgram
+from gingham.torch.buffer_pool import CACHED_BYTES, CACHED_PROGRAMS, PooledProgram
 from gingham.torch.interop import as_array
 from gingham.torch.lowering import SEED, Lowering, base_of
 from gingham.torch.sizes import Bindings, Sizes, binder, traced
 from gingham.torch.values import Value
 from gingham.tracing import dispatch
-from gingham.tracing.compiled import CACHED_SIGNATURES
 from gingham.tracing.trace import Trace, suspended
 
 
@@ -60,17 +61,26 @@ class CompiledSubgraph:
         self._bind = binder(forward.inputs)
         examples = map(traced, forward.inputs)
         self._numbers = [n for n, x in enumerate(examples) if not isinstance(x, torch.Tensor)]
-        compile: Compile = execute.compile_graph
-        if self._numbers:  # specialisations that differ only in a number share machine code
-            compile = Templates(compile, 2 * CACHED_SIGNATURES).executable
-        self._specialised = lru_cache(CACHED_SIGNATURES, typed=True)(
-            partial(Specialisation, forward, weights, backward, compile)
+        # Specialisations that differ only in their numbers or sizes share machine code.
+        compile = Templates(execute.compile_graph, CACHED_PROGRAMS).executable
+        self._specialise = partial(Specialisation, forward, weights, backward, compile)
+        self._specialisations: SizedCache[Hashable, Specialisation] = SizedCache(
+            CACHED_BYTES,
+            lambda x: x.nbytes,
+            "A graph of torch.compile keeps meeting more sizes than it can remember, and lowers "
+            "them again. Pad the inputs to fewer shapes.",
         )
+        self._lock = Lock()
 
     def specialised(self, arguments: Sequence[Any]) -> Specialisation:
         """The specialisation for the current device and the sizes of these arguments."""
         numbers = [arguments[n] for n in self._numbers]
-        found = self._specialised(choice.place(), self._bind(arguments), *numbers)
+        device, bindings = choice.place(), self._bind(arguments)
+        key = device, bindings, *map(repr, numbers)
+        with self._lock:
+            if (found := self._specialisations.get(key)) is None:
+                found = self._specialise(device, bindings, *numbers)
+                self._specialisations.put(key, found)
         if self._latest and self._latest is not found:
             self._latest.free_spare_memory()
         self._latest = found
@@ -126,6 +136,7 @@ class Specialisation:
         self._is_random = graph.inputs[-1] in used
         self._kept = [order[x] for x in kept]
         self._forward = PooledProgram(Graph(tuple(order), graph.outputs), device, compile)
+        self.nbytes = self._forward.nbytes + self._backward.nbytes
 
     def _add_backward(
         self, graph: Graph, pass_: Backward, unchanging: set[Node], lowering: Lowering, trace: Trace

@@ -16,7 +16,7 @@ from gingham.runtime import execute
 from gingham.runtime.templates import Templates
 from gingham.support.sized_cache import SizedCache
 from gingham.torch import residency
-from gingham.torch.buffer_pool import PooledProgram
+from gingham.torch.buffer_pool import CACHED_BYTES, CACHED_PROGRAMS, PooledProgram
 from gingham.torch.device import numbers as scalars
 from gingham.torch.device.calls import Lowering, Step
 from gingham.torch.device.memory import Memory
@@ -24,9 +24,6 @@ from gingham.torch.device.numbers import Assumptions, History, Number, Variable
 from gingham.tracing.tensor import Tensor
 from gingham.tracing.trace import Trace, closing, suspended
 
-CACHED_PROGRAMS = 1024  # compiled ones, each of which may serve many shapes
-CACHED_BYTES = 1 << 28
-BYTES_PER_NODE = 500  # roughly, of the host's memory that a program keeps
 PROGRAMS_WITH_SPARE_MEMORY = 4  # the latest keep their results' buffers, to use again
 
 
@@ -89,9 +86,9 @@ class Program:
         places = {slot: n for n, slot in enumerate(self._slots)}
         donations = {n: places[slot] for n, slot in enumerate(work.wanted) if slot in places}
         graph = Graph(tuple(inputs), outputs)
-        self.nbytes = BYTES_PER_NODE * (len(graph.nodes) + len(inputs))
         self._run = PooledProgram(graph, work.device, _templates.executable, donations)
         self._run.prepare()
+        self.nbytes = self._run.nbytes
 
     def __call__(
         self, stored: dict[int, Storage], numbers: Sequence[Number], seeds: dict[int, int]
