@@ -16,8 +16,8 @@ from gingham import settings
 from gingham.compiler.kernel.ir import AnyKernel
 from gingham.compiler.legalise.factoring import factor_broadcasts
 from gingham.compiler.legalise.narrow_floats import lower_narrow_floats
-from gingham.compiler.legalise.packing import pack_operands
 from gingham.compiler.legalise.split_k import split_reductions
+from gingham.compiler.legalise.weights import pack_activations, pack_weights
 from gingham.compiler.legalise.winograd import use_winograd
 from gingham.compiler.loops.ir import Function
 from gingham.compiler.loops.verify import verify
@@ -31,6 +31,7 @@ from gingham.compiler.passes.simplify import simplify
 from gingham.compiler.passes.totals import pass_totals
 from gingham.compiler.plan.invariants import hoist_invariants
 from gingham.compiler.plan.lowering import lower
+from gingham.compiler.plan.prologue import split_prologue, with_weights
 from gingham.compiler.plan.rows import fuse_rows
 from gingham.compiler.plan.slicing import slice_huge_tensors
 from gingham.compiler.plan.steps import Plan
@@ -53,10 +54,11 @@ PLAN_PASSES = [
     factor_broadcasts,
     slice_huge_tensors,
     lower_narrow_floats,
-    pack_operands,
+    pack_activations,
     use_winograd,
-    pack_operands,  # again: Winograd's form has a GEMM of its own
+    pack_weights,  # and activations again: Winograd's form has a GEMM of its own
     split_reductions,
+    split_prologue,
     hoist_invariants,
     fuse_rows,
 ]
@@ -67,7 +69,7 @@ def make_plan(graph: Graph, donations: Mapping[int, int], target: Target) -> Pla
     # Split-K adds buffers to a kernel. If that makes too many, less must be fused.
     for most in range(target.most_buffers, FEWEST_BUFFERS - 1, -1):
         lowered = lower(graph, donations, replace(target, most_buffers=most), _run_graph_passes)
-        plan = run_plan_passes(lowered, target)
+        plan = run_plan_passes(with_weights(lowered, graph, target), target)
         if all(len(launch.slots) <= target.most_bindings for launch in plan.launches):
             break
     return plan

@@ -46,6 +46,7 @@ class Target:
     winograd_floats: int = 1 << 20  # that the transformed operands should hold at a time
     has_private_caches: bool = False  # so a thread should meet the same data in every kernel
     row_fusion: RowFusion | None = None
+    has_prologue: bool = False  # it keeps what is made of stable inputs from call to call
 
     def expand(self, op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
         """A composite's results from routines and any other nodes, or None for its composition."""
@@ -57,6 +58,10 @@ class Target:
 
     def packing(self, kernel: Kernel) -> Packing | None:
         """The operand of a GEMM that is better copied by a launch of its own, if any."""
+        return None
+
+    def weight_packing(self, kernel: Kernel, weights: Load) -> Packing | None:
+        """How to pack this operand of a GEMM, if that helps, given that it costs nothing."""
         return None
 
     def terms_per_split(self, kernel: Kernel) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from gingham.backends.cpu.commands import NativeKernel
 from gingham.backends.cpu.pool import ThreadPool
 from gingham.backends.cpu.program import CpuProgram
 from gingham.backends.device import Executable, HostDevice
+from gingham.backends.prologue import Prologue
 from gingham.compiler import pipeline
 from gingham.compiler.kernel.ir import AnyKernel
 from gingham.compiler.plan import memory
@@ -64,9 +66,13 @@ class CpuDevice(HostDevice):
         return ThreadPool(self.threads, self.machine)
 
     def compile(self, graph: Graph, donations: Mapping[int, int]) -> Executable:
-        program = self.load(pipeline.make_plan(graph, donations, self.target))
-        self.arena.reserve(program, program.arena_bytes)
-        return program
+        def without_prologue() -> Executable:
+            return self._reserved(self.load(pipeline.make_plan(graph, donations, self.target)))
+
+        plan = pipeline.make_plan(graph, donations, replace(self.target, has_prologue=True))
+        compiled = self._compiled(plan, lambda kernel: False)
+        program = self._reserved(self._program(compiled, plan))
+        return Prologue(plan, partial(self._program, compiled)).before(program, without_prologue)
 
     def compile_eager(self, graph: Graph) -> Executable:
         return self.load(pipeline.make_plan(graph, {}, self.target))
@@ -74,31 +80,37 @@ class CpuDevice(HostDevice):
     def compile_sized(
         self, graph: Graph, donations: Mapping[int, int], *, is_eager: bool
     ) -> Callable[[Binding], Executable]:
-        plan = pipeline.make_plan(graph, donations, self.target)
+        plan = pipeline.make_plan(graph, donations, replace(self.target, has_prologue=not is_eager))
         compiled = self._compiled(plan, has_sizes)
         hosts = memory.in_place(plan, memory.lifetimes(plan))
+        prologue = Prologue(plan, partial(self._program, compiled))
 
-        def bind(value: Binding) -> CpuProgram:
+        def bind(value: Binding) -> Executable:
             instance = Instance(plan, value)
             kernels = {x: self._threaded(code, value) for x, code in compiled.items()}
             own_hosts = {instance[guest]: instance[host] for guest, host in hosts.items()}
             program = CpuProgram(self, instance.plan, kernels, own_hosts)
-            if not is_eager:
-                self.arena.reserve(program, program.arena_bytes)
-            return program
+            return prologue.before(program if is_eager else self._reserved(program))
 
         return bind
 
     def load(self, plan: Plan) -> CpuProgram:
         """The executable of a plan that was made for `self.target`."""
-        compiled = self._compiled(plan, lambda kernel: False)
-        return CpuProgram(self, plan, {x: self._threaded(code) for x, code in compiled.items()})
+        return self._program(self._compiled(plan, lambda kernel: False), plan)
+
+    def _program(self, compiled: Mapping[AnyKernel, _Compiled], plan: Plan) -> CpuProgram:
+        kernels = {x.kernel for x in plan.launches}
+        return CpuProgram(self, plan, {x: self._threaded(compiled[x]) for x in kernels})
+
+    def _reserved(self, program: CpuProgram) -> CpuProgram:
+        self.arena.reserve(program, program.arena_bytes)
+        return program
 
     def _compiled(
         self, plan: Plan, is_sized: Callable[[AnyKernel], bool]
     ) -> dict[AnyKernel, _Compiled]:
         """A kernel with sizes is known by its text, since a size means nothing in another plan."""
-        kernels = dict.fromkeys(launch.kernel for launch in plan.launches)
+        kernels = dict.fromkeys(x.kernel for part in (*plan.prologue, plan) for x in part.launches)
         sized = {x: self.target.schedule(x, self.threads) for x in kernels if is_sized(x)}
         keys: dict[AnyKernel, Hashable] = {x: (x, x.gemm and self.threads) for x in kernels}
         keys |= {x: pipeline.to_source(x, how.function, render) for x, how in sized.items()}

@@ -61,6 +61,7 @@ class CpuProgram:
         position = {x: n for n, x in enumerate(dict.fromkeys((*plan.inputs, *plan.outputs)))}
         self._new = [y.type for y in list(position)[len(plan.inputs) :]]
         self._results = [position[y] for y in plan.outputs]
+        self._donated = [n for n in self._results if n < len(plan.inputs)]
 
     @cached_property
     def _timed_commands(self) -> Commands:
@@ -73,6 +74,8 @@ class CpuProgram:
         commands = self._timed_commands if is_timed else self._commands
         storages: list[HostStorage] = [*arguments, *map(HostStorage.empty, self._new)]  # type: ignore[list-item]
         table = type(self._table).from_buffer_copy(self._table)  # a host op may call us again
+        for n in self._donated:
+            arguments[n].stamp = None
         blocks: list[HostStorage] = []
         try:
             with device.lock:  # first, so that a thread that waits takes no memory

@@ -18,7 +18,7 @@ def _dot(left: str, right: str) -> Callable[[Array, Array, Array], Array]:
 
     def meaning(a: Array, b: Array, total: Array) -> Array:
         x, y = np.array(a[..., None]).view(left), np.array(b[..., None]).view(right)
-        return np.asarray(total + (x.astype(dtypes.INT64) * y).sum(-1))
+        return np.asarray(total + (x.astype(dtypes.INT64) * y[..., : x.shape[-1]]).sum(-1))
 
     return meaning
 
@@ -27,8 +27,9 @@ _MEANINGS: dict[str, Callable[..., Any]] = {name: op.meaning for name, op in sca
 _MEANINGS |= {"rem": np.fmod, "quot": lambda a, b: (a - np.fmod(a, b)) // b}
 _MEANINGS |= {"fma": _fused, "mad": _fused}
 # Named for the integers in `b`. Those in `a` are signed.
-_MEANINGS |= {"dot_i16": _dot("i2", "i2"), "dot_i8": _dot("i1", "i1"), "dot_u8": _dot("i1", "u1")}
+_MEANINGS |= {"dot_i8": _dot("i1", "i1"), "dot_u8": _dot("i1", "u1")}
 _MEANINGS |= {"dot_u7": _dot("i1", "u1")}  # a promise that none is over 127
+_MEANINGS |= {"dot_pair": _dot("i2", "u1")}  # the two low bytes of `b`, times two int16
 
 
 def is_known(op: str) -> bool:

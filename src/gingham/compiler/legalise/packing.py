@@ -27,12 +27,14 @@ def pack_operands(launch: Launch, target: Target) -> list[Launch]:
     if kernel.gemm and (thin := target.thin_gemm(kernel)):
         return [bind(x, slots, launch.origin) for x in _as_dot_products(kernel, thin, slots)]
     if kernel.gemm and (packing := target.packing(kernel)):
-        return [bind(x, slots, launch.origin) for x in _in_panels(kernel, packing, slots)]
+        return in_panels(launch, packing)
     return [launch]
 
 
-def _in_panels(kernel: Kernel, how: Packing, slots: dict[Hashable, Slot]) -> tuple[Kernel, Kernel]:
-    operand, column, width = how
+def in_panels(launch: Launch, how: Packing) -> list[Launch]:
+    """A launch that packs the operand, and the GEMM on that copy."""
+    kernel, (operand, column, width) = launch.flat, how
+    slots: dict[Hashable, Slot] = dict(enumerate(launch.slots))
     at, columns = kernel.code.index(operand), kernel.extents[column]
     if columns != width and columns % width == 0:  # each panel becomes contiguous
         box = each_index(len(kernel.extents) + 1)
@@ -40,7 +42,7 @@ def _in_panels(kernel: Kernel, how: Packing, slots: dict[Hashable, Slot]) -> tup
         extents = (*kernel.extents[:column], columns // width, width, *kernel.extents[column + 1 :])
         kernel = reindexed(kernel, extents, kernel.rank + 1, dict(enumerate(values)))
         column += 1
-    return _packed(kernel, at, column, slots)
+    return [bind(x, slots, launch.origin) for x in _packed(kernel, at, column, slots)]
 
 
 def _as_dot_products(kernel: Kernel, gemm: Gemm, slots: dict[Hashable, Slot]) -> list[Kernel]:

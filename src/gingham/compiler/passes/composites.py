@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from gingham.compiler.passes.quantized import find_quantized_products
 from gingham.compiler.passes.simplify import simplify
 from gingham.graph.composite import Composite, expanded
 from gingham.graph.node import Graph, Node
@@ -17,5 +18,5 @@ def expand_composites(
     def unless_empty(op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
         return expand(op, inputs) if all(x.size for x in inputs) else None
 
-    plain = expanded(graph, unless_empty)
+    plain = expanded(find_quantized_products(graph, unless_empty), unless_empty)
     return graph if plain is graph else simplify(plain)

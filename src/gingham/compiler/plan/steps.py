@@ -91,6 +91,9 @@ class Plan:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]  # one that is donated is also an input
     steps: Sequence[Step]
+    stable: frozenset[Buffer] = frozenset()  # the inputs that are weights
+    # Plans that read only weights. Their outputs are the last of this plan's inputs.
+    prologue: tuple[Plan, ...] = ()
 
     @property
     def launches(self) -> list[Launch]:
@@ -145,7 +148,8 @@ class Plan:
                 )
 
         head = f"inputs {listed(self.inputs)}; outputs {listed(self.outputs)}"
-        return "\n".join([head, *lines(self.steps, "")])
+        once = [x for part in self.prologue for x in ["prologue", *lines(part.steps, "  ")]]
+        return "\n".join([head, *once, *lines(self.steps, "")])
 
 
 def is_flat(step: Step) -> TypeGuard[Launch]:

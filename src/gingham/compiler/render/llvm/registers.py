@@ -32,6 +32,9 @@ _UNSIGNED = _INTEGER | {
 _INSTRUCTIONS = {"f": _FLOAT, "i": _SIGNED, "u": _UNSIGNED, "b": _UNSIGNED}
 _INTRINSICS = {op: op for op in ("floor", "ceil", "rint", "trunc", "sqrt")}
 _INTRINSICS |= {"abs": "fabs", "fma": "fmuladd", "mad": "fmuladd"}
+# By the number of int32 lanes.
+_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
 class Register(NamedTuple):
@@ -50,7 +53,7 @@ class Register(NamedTuple):
 @cache
 def type_of(dtype: DType, width: int = 1) -> str:
     if dtype.kind == "f":
-        element = "float" if dtype.itemsize == 4 else "double"
+        element = {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
     else:
         element = "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
     return element if width == 1 else f"<{width} x {element}>"
@@ -122,6 +125,8 @@ def operate(f: Text, op: str, dtype: DType, *operands: Register) -> Register:
     if op in _INTRINSICS:
         return intrinsic(_INTRINSICS[op])
     match op:
+        case "dot_pair" | "dot_u7" | "dot_u8" | "dot_i8":
+            return _dot(f, op, *values)
         case "where":
             return let(f"select {values[0]}, {values[1]}, {x}")
         case "neg":
@@ -143,6 +148,31 @@ def operate(f: Text, op: str, dtype: DType, *operands: Register) -> Register:
             conversion = "bitcast" if op == "bitcast" else _conversion(x.dtype, dtype)
             return let(f"{conversion} {x} to {type_of(dtype, width)}")
     return _from_c_library(f, op, values)
+
+
+def _dot(f: Text, op: str, a: Register, b: Register, total: Register) -> Register:
+    """A packed dot product, by the instructions of the processors whose `dots` name it."""
+    width, so_far = total.width, (total.type, total.name)
+    octets, halves = f"<{4 * width} x i8>", f"<{2 * width} x i16>"
+    parts = halves if op == "dot_pair" else octets
+    x = parts, f.let(f"bitcast {a} to {parts}")
+    if op == "dot_pair":
+        low, pairs = f"<{width} x i16>", f"<{2 * width} x i8>"
+        narrow = f.let(f"bitcast {low} {f.let(f'trunc {b} to {low}')} to {pairs}")
+        y = parts, f.let(f"zext {pairs} {narrow} to {parts}")
+    else:
+        y = parts, f.let(f"bitcast {b} to {parts}")
+    if op == "dot_i8":
+        name = f"llvm.aarch64.neon.sdot.v{width}i32.v{4 * width}i8"
+        return total._replace(name=f.call(total.type, name, so_far, x, y))
+    if op == "dot_u8":
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * width}"
+        return total._replace(name=f.call(total.type, name, so_far, y, x))
+    if op == "dot_u7":  # the sums of pairs would saturate with an eighth bit
+        x = halves, f.call(halves, f"llvm.x86.{_PMADDUBSW[width]}", y, x)
+        y = halves, "splat (i16 1)"
+    products = f.call(total.type, f"llvm.x86.{_PMADDWD[width]}", x, y)
+    return total._replace(name=f.let(f"add {total}, {products}"))
 
 
 def _conversion(source: DType, target: DType) -> str:

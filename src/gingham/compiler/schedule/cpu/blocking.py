@@ -18,10 +18,13 @@ from gingham.compiler.kernel.ir import Kernel, Load
 from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.cpu.nest import Axis, Blocks
 from gingham.compiler.schedule.cpu.tiling import BLOCK_ROWS, Layout
+from gingham.graph.affine import Affine, flat_offset
 from gingham.graph.sizes import Size, derived, estimating, typical
 
 GROUP_COLUMNS = 256  # NC
 MOST_TERMS = 256  # KC
+# With few rows, B is read a few of its rows at a time, each in a long run.
+MOST_STREAMED_ROWS, STREAMED_TERMS, STREAMED_COLUMNS = 16, 8, 2048
 UNROLLED_FMAS = 32  # a narrow tile takes several terms in each pass of its loop
 FAR = 64  # floats; terms so far apart crowd into a few sets of the cache
 FEWEST_USES = 4  # of each element, to repay a copy
@@ -39,8 +42,21 @@ class Blocking:
         self._kernel, self.gemm, self.column = kernel, layout.gemm, layout.column
         self.mr, self.nr = layout.tile.rows, layout.tile.vectors * machine.lanes
         self.columns = kernel.extents[self.column]
-        self.panels = ceil_div(self.columns, self.nr)
+        # Panels lie along the column's index, or in a packed B along the one before it.
+        outer = [i for i in self.gemm.n if i != self.column] if self.columns == self.nr else []
+        along = outer[-1] if outer else self.column
+        self.across = Axis(along, kernel.extents[along], 1 if outer else self.nr)
+        self.panels = self.across.trips
+        self.is_in_panels = bool(outer) and self._is_b_in_panels()
+        is_b_scattered = self._between_terms(self.gemm.b) >= max(FAR, self.nr + 1)
+        self.streams = is_b_scattered and not layout.needs_packing and self._is_thin(machine)
         self.most_terms = min(MOST_TERMS, machine.l1_bytes // 4 // self.nr)
+        self._widest = GROUP_COLUMNS // self.nr
+        if self.streams:
+            self.most_terms = STREAMED_TERMS // (2 if self.mr < 3 else 1)
+            self._widest = STREAMED_COLUMNS // self.nr
+        elif self._streams_a(machine):
+            self.most_terms = machine.l2_bytes // 16 // self.nr
         self.terms = self._parts(layout.tile.vectors)
 
         self.packs_a = self._is_a_worth_packing()
@@ -49,20 +65,39 @@ class Blocking:
             self.gemm = self.gemm._replace(batch=(*self.gemm.batch, *outer), m=(last,))
         self.rows = math.prod(kernel.extents[i] for i in self.gemm.m)
 
-        tiles, self.group_panels = self._shape_of_a_block(threads)
-        self.block_rows = tiles * self.mr
-        self.most_rows = BLOCK_ROWS if isinstance(tiles, Size) else self.block_rows
-        self.most_panels = (
-            GROUP_COLUMNS // self.nr if isinstance(tiles, Size) else self.group_panels
+        tiles, panels = self._shape_of_a_block(threads)
+        self.block_rows, self.group_panels = tiles * self.mr, panels
+        most_rows = (
+            BLOCK_ROWS if isinstance(self.rows, Size) else min(BLOCK_ROWS, self.rows + self.mr)
         )
-        is_b_scattered = self._between_terms(self.gemm.b) >= max(FAR, self.nr + 1)
-        self.packs_b = layout.needs_packing or (is_b_scattered and tiles >= FEWEST_USES)
+        self.most_rows = most_rows if isinstance(tiles, Size) else self.block_rows
+        self.most_panels = self._widest if isinstance(panels, Size) else panels
+        is_copy_repaid = is_b_scattered and tiles >= FEWEST_USES and not self.streams
+        self.packs_b = layout.needs_packing or is_copy_repaid
         self.counts = self._counts(tiles, self.group_panels)
+
+    def _is_b_in_panels(self) -> bool:
+        """Whether each panel of B is contiguous."""
+        kernel, b = self._kernel, self.gemm.b
+        serial = [*map(Affine.of, range(kernel.rank, len(kernel.extents)))]
+        terms = (flat_offset(serial, kernel.serial) * self.nr).terms
+        return b.offset.coefficient(self.column) == 1 and b.offset.terms[-len(terms) :] == terms
+
+    def _streams_a(self, machine: Machine) -> bool:
+        """Whether a large A passes once by a single panel. Its rows are then read in long runs."""
+        is_large = 4 * self._kernel.footprint(self.gemm.a) > machine.l2_bytes
+        return self.panels == 1 and is_large and self._between_terms(self.gemm.a) == 1
+
+    def _is_thin(self, machine: Machine) -> bool:
+        """Whether the rows are so few that the time goes on bringing B from far away."""
+        rows = math.prod(self._kernel.extents[i] for i in self.gemm.m)
+        is_large = 4 * self._kernel.elements(self.gemm.b) > machine.l1_bytes
+        return is_large and not isinstance(rows, Size) and rows <= MOST_STREAMED_ROWS
 
     def _parts(self, vectors: int) -> Blocks:
         kernel = self._kernel
         serial = [Axis(i, kernel.extents[i]) for i in range(kernel.rank, len(kernel.extents))]
-        most = max(1, UNROLLED_FMAS // (self.mr * vectors))
+        most = max(1, min(UNROLLED_FMAS // (self.mr * vectors), self.most_terms))
         unroll = max(n for n in range(1, most + 1) if serial[-1].extent % n == 0)
         serial[-1] = serial[-1]._replace(step=unroll)
         return Blocks(serial, self.most_terms // unroll)
@@ -83,17 +118,18 @@ class Blocking:
     def _shape_of_a_block(self, threads: int) -> tuple[int, int]:
         """In tiles and panels, chosen again for each shape."""
         gemms = typical(math.prod(self._kernel.parallel) // (self.rows * self.columns))
-        best = partial(_best_block, gemms, BLOCK_ROWS // self.mr, GROUP_COLUMNS // self.nr, threads)
+        gemms //= 1 if self.across.number == self.column else typical(self.panels)
+        best = partial(_best_block, gemms, BLOCK_ROWS // self.mr, self._widest, threads)
         whole = ceil_div(self.rows, self.mr), self.panels
         return derived(lambda *x: best(*x)[0], *whole), derived(lambda *x: best(*x)[1], *whole)
 
     def _counts(self, tiles: int, panels: int) -> dict[int, int]:
         """Blocks along each index, the slowest first. The first of `m` stands for all rows."""
-        kernel, gemm = self._kernel, self.gemm
+        kernel, gemm, along = self._kernel, self.gemm, self.across.number
         batch = {i: kernel.extents[i] for i in gemm.batch}
         down = {gemm.m[0]: ceil_div(self.rows, tiles * self.mr)}
-        across = {i: kernel.extents[i] for i in gemm.n if i != self.column}
-        across[self.column] = ceil_div(self.panels, panels)
+        across = {i: kernel.extents[i] for i in gemm.n if i not in (self.column, along)}
+        across[along] = ceil_div(self.panels, panels)
         # Neighbouring blocks share their part of the larger operand, which is then read once.
         a_size, b_size = (kernel.footprint(x) for x in (gemm.a, gemm.b))
         if a_size <= b_size:

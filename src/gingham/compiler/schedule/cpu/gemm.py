@@ -18,9 +18,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from gingham.compiler.integers import ceil_div
+from gingham.compiler.kernel.builder import reindexed
 from gingham.compiler.kernel.ir import Kernel, Load
 from gingham.compiler.loops.builder import Integer, Pointer, constant
 from gingham.compiler.loops.ir import Operand, Variable
@@ -30,6 +33,7 @@ from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.cpu.nest import Scheduled, Span, with_lanes
 from gingham.compiler.schedule.cpu.packing import Panels
 from gingham.compiler.schedule.point import Point, buffers
+from gingham.graph.affine import Affine, flat_offset
 from gingham.graph.dtypes import BOOL, FLOAT32, INT32, INT64
 from gingham.graph.sizes import Size, estimating, typical
 
@@ -65,10 +69,35 @@ class _Operands(NamedTuple):
     rows: list[Pointer]
     panel: Pointer
     columns: _Columns
+    prefetch: Callable[[Indices], None] | None  # is called at each pass of the innermost loop
 
 
 def schedule(kernel: Kernel, machine: Machine, threads: int) -> Scheduled:
     return _Writer(kernel, machine, threads).scheduled()
+
+
+@lru_cache(256)
+def with_one_row(kernel: Kernel, machine: Machine) -> Kernel:
+    """A vector times a large matrix with contiguous columns, as a GEMM. Any other kernel as it is.
+
+    It gains a first index of extent one, which only the vector's address uses.
+    """
+    loads = [kernel.code[n] for n in kernel.needed_for(kernel.terms)[:-1]]
+    if kernel.gemm or not kernel.rank or [*map(type, loads)] != [Load, Load]:
+        return kernel
+    later = {i: Affine.of(i + 1) for i in range(len(kernel.extents))}
+    moved = reindexed(kernel, (1, *kernel.extents), kernel.rank + 1, later)
+    for n in moved.needed_for(moved.terms)[:-1]:
+        x = moved.code[n]
+        assert isinstance(x, Load)
+        row = x._replace(offset=x.offset + Affine.of(0))
+        product = replace(moved, code=(*moved.code[:n], row, *moved.code[n + 1 :]))
+        if (way := product.gemm) and (way := way if way.a == row else way.swapped()).m == (0,):
+            is_large = 4 * typical(product.elements(way.b)) > machine.l1_bytes
+            is_wide = typical(product.extents[way.n[-1]]) >= tiling.MOST_VECTORS * machine.lanes
+            if is_large and is_wide and way.b.offset.coefficient(way.n[-1]) == 1:
+                return product
+    return kernel
 
 
 class _Writer:
@@ -105,6 +134,7 @@ class _Writer:
             f"{cut.block_rows} x {cut.group_panels * self.nr} a block"
             + ", A packed" * cut.packs_a
             + ", B packed" * cut.packs_b
+            + ", B streamed" * cut.streams
         )
         return Scheduled(
             code.finish(), groups, self.layout.cost / max(1, typical(groups)), description
@@ -112,7 +142,8 @@ class _Writer:
 
     def _locate(self, group: Integer) -> _Block:
         indices = self.code.unravel(group, self.cut.counts)
-        indices[self.cut.column] *= self.cut.group_panels * self.nr
+        indices.setdefault(self.cut.column, 0)
+        indices[self.cut.across.number] *= self.cut.group_panels * self.cut.across.step
         return _Block(indices, indices.pop(self.gemm.m[0]) * self.cut.block_rows)
 
     def _row_indices(self, row: Integer) -> Indices:
@@ -151,16 +182,19 @@ class _Writer:
         part = _Part(number, spans, is_last, packed_a)
         in_this_block = self._start_of_b(block, number + 1)
         afterwards = code.choose(is_last, self._start_of_b(following, 0), in_this_block)
-        first = block.indices[cut.column]
-        stop = code.minimum(first + cut.group_panels * self.nr, cut.columns)
-        with code.loop(first, stop, self.nr, is_entered=True) as column:
+        along, extent, step = cut.across
+        first = block.indices[along]
+        stop = code.minimum(first + cut.group_panels * step, extent)
+        with code.loop(first, stop, step, is_entered=True) as place:
             panel, beside = (
-                block._replace(indices=block.indices | {cut.column: column + n})
-                for n in (0, self.nr)
+                block._replace(indices=block.indices | {along: place + n}) for n in (0, step)
             )
-            has_more = code.compare("lt", column + self.nr, stop)
+            has_more = code.compare("lt", place + step, stop)
             upcoming = code.choose(has_more, self._start_of_b(beside, number), afterwards)
-            self._sum_panel(panel, part, (column - first) * cut.block_rows, upcoming)
+            if cut.streams:  # the same columns of the next part
+                upcoming = self._start_of_b(panel, number + 1)
+            earlier = (place - first) * (cut.block_rows * (self.nr // step))
+            self._sum_panel(panel, part, earlier, upcoming)
 
     def _start_of_b(self, block: _Block, part: Integer) -> Integer:
         firsts = {span.axis.number: span.start for span in self.cut.terms.spans(self.code, part)}
@@ -179,11 +213,11 @@ class _Writer:
         count = code.minimum(self.rows - block.first_row, cut.block_rows)
         for columns in self._cases_of_columns(first):
             with code.loop(0, count, self.mr, is_entered=True) as tile:
-                self._prefetch_share(upcoming, tile)
+                prefetch = self._prefetch_share(upcoming, tile, part)
                 # With K in one part, all tiles use one place, which stays in the nearest cache.
                 sums = self.sums + (earlier + tile * self.nr if cut.terms.count != 1 else 0)
                 rows = self._rows_of_tile(block, part, tile)
-                self._sum_tile(part, _Operands(rows, panel, columns), sums)
+                self._sum_tile(part, _Operands(rows, panel, columns, prefetch), sums)
                 with code.when(part.is_last):
                     self._finish(block, sums, tile, code.minimum(tile + self.mr, count), columns)
 
@@ -203,11 +237,19 @@ class _Writer:
                     yield _Columns(vectors * self.lanes, tail)
 
     @estimating()
-    def _prefetch_share(self, upcoming: Integer, tile: Integer) -> None:
-        """The tiles of a block fetch the lines of a part of B between them, each line once."""
+    def _prefetch_share(
+        self, upcoming: Integer, tile: Integer, part: _Part
+    ) -> Callable[[Indices], None] | None:
+        """The tiles of a block fetch the lines of a part of B between them.
+
+        Lines that lie together are fetched a few at each term, by the function that is returned.
+        A burst of them would stall the tile.
+        """
         code, cut, b = self.code, self.cut, self.gemm.b
+        if cut.is_in_panels:
+            return self._spread_prefetch(upcoming, tile, part)
         if 4 * self.kernel.footprint(b) <= self.machine.l2_bytes // 2:
-            return
+            return None
         box, line_floats = cut.terms.lengths | {cut.column: self.nr}, self.machine.line_bytes // 4
         steps = {i: abs(typical(b.offset.coefficient(i))) for i in box}
         in_a_line = {i: max(1, line_floats // max(1, step)) for i, step in steps.items()}
@@ -218,6 +260,25 @@ class _Writer:
         with code.loop(start, code.minimum(start + share, math.prod(lines.values()))) as line:
             indices = {i: n * in_a_line[i] for i, n in code.unravel(line, lines).items()}
             code.prefetch(self.point.memory[b.buffer] + (upcoming + code.terms(b.offset, indices)))
+        return None
+
+    def _spread_prefetch(
+        self, upcoming: Integer, tile: Integer, part: _Part
+    ) -> Callable[[Indices], None]:
+        code, cut, line_floats = self.code, self.cut, self.machine.line_bytes // 4
+        lengths, tiles = cut.terms.lengths, cut.block_rows // self.mr
+        pace = ceil_div(self.nr, tiles)  # floats for each term
+        term = flat_offset([*map(Affine.of, lengths)], tuple(lengths.values()))
+        first = code.terms(term, {span.axis.number: span.start for span in part.spans})
+        earlier = code.divide(tile, self.mr)[0] * math.prod(lengths.values())
+        start = self.point.memory[self.gemm.b.buffer] + (upcoming + (earlier - first) * pace)
+
+        def prefetch(terms: Indices) -> None:
+            at = start + code.terms(term * pace, terms)
+            for line in range(0, typical(pace) * part.spans[-1].axis.step, line_floats):
+                code.prefetch(at + line)
+
+        return prefetch
 
     def _sum_tile(self, part: _Part, operands: _Operands, sums: Pointer) -> None:
         code, vectors = self.code, ceil_div(operands.columns.most, self.lanes)
@@ -225,7 +286,7 @@ class _Writer:
         totals = [[code.variable(zero) for _ in range(vectors)] for _ in range(self.mr)]
         # Before the loop, where the builder will find it again.
         self._last_mask(operands.columns, (vectors - 1) * self.lanes)
-        self._over_terms(part.spans, {}, lambda terms: self._multiply_add(operands, terms, totals))
+        self._over_terms(part.spans, {}, operands, totals)
         has_earlier = code.compare("ne", part.number, 0)
         for r, row in enumerate(totals):
             for n, variable in enumerate(row):
@@ -236,19 +297,24 @@ class _Writer:
                 code.store(at, total)
 
     def _over_terms(
-        self, spans: Sequence[Span], terms: Indices, body: Callable[[Indices], None]
+        self,
+        spans: Sequence[Span],
+        terms: Indices,
+        operands: _Operands,
+        totals: Sequence[Sequence[Variable]],
     ) -> None:
         if not spans:
-            return body(terms)
-        axis, start, stop = spans[0]
+            return self._multiply_add(operands, terms, totals)
+        (axis, start, stop), is_innermost = spans[0], len(spans) == 1
 
         def trip(first: Integer) -> None:
+            if is_innermost and operands.prefetch:
+                operands.prefetch(terms | {axis.number: first})
             for n in range(axis.step):
-                self._over_terms(spans[1:], terms | {axis.number: first + n}, body)
+                self._over_terms(spans[1:], terms | {axis.number: first + n}, operands, totals)
 
         if stop is None:
             return trip(start)
-        is_innermost = len(spans) == 1
         with self.code.loop(
             start, stop, axis.step, hint="hot" if is_innermost else None, is_entered=True
         ) as index:

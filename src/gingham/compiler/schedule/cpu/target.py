@@ -10,15 +10,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gingham.compiler.integers import ceil_div
-from gingham.compiler.kernel.ir import AnyKernel, Gemm, Kernel, StagedKernel
+from gingham.compiler.kernel.ir import AnyKernel, Gemm, Kernel, Load, StagedKernel
 from gingham.compiler.kernel.routine import Routine
-from gingham.compiler.schedule.cpu import algorithms, gemm, jamming, rows, tiling, vectorise
+from gingham.compiler.schedule.cpu import (
+    algorithms,
+    gemm,
+    jamming,
+    quantized,
+    rows,
+    tiling,
+    vectorise,
+)
 from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.cpu.nest import CpuRoutine, Scheduled
 from gingham.compiler.target import Packing, RowFusion, Target
 from gingham.graph.composite import Composite
 from gingham.graph.node import Node
-from gingham.graph.sizes import Size, estimating, typical
+from gingham.graph.sizes import Size, estimating, has_sizes, typical
 
 MOST_BUFFERS = 24  # each needs a pointer in the inner loop
 WINOGRAD_SAVING = 25
@@ -50,7 +58,8 @@ class CpuTarget(Target):
         )
 
     def expand(self, op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
-        return algorithms.expand(op, inputs, self.machine)
+        given = op, inputs, self.machine
+        return algorithms.expand(*given) or quantized.expand(*given)
 
     @estimating()
     def thin_gemm(self, kernel: Kernel) -> Gemm | None:
@@ -63,7 +72,9 @@ class CpuTarget(Target):
     def _dotted(self, kernel: Kernel, way: Gemm) -> float:
         """The cost with K along the lanes, which suits a GEMM with too few columns to fill them."""
         columns, run = math.prod(kernel.extents[i] for i in way.n), kernel.extents[-1]
-        is_thin = not isinstance(columns, Size) and columns <= MOST_DOTTED_COLUMNS
+        # Too many sums leave no room to jam rows, so each row reads all the columns again.
+        are_near = 8 * columns * run <= self.machine.l1_bytes
+        is_thin = not isinstance(columns, Size) and columns <= MOST_DOTTED_COLUMNS // (2 - are_near)
         if not is_thin or way.a.offset.coefficient(len(kernel.extents) - 1) != 1:
             return math.inf
         summing = kernel.points / run * ceil_div(run, self.machine.lanes) * 1.5
@@ -80,8 +91,26 @@ class CpuTarget(Target):
             return None
         return Packing(way.b, layout.column, tiling.MOST_VECTORS * self.machine.lanes)
 
+    @estimating()
+    def weight_packing(self, kernel: Kernel, weights: Load) -> Packing | None:
+        """They become B, if the output is contiguous along one of their indices."""
+        assert kernel.gemm
+        way = kernel.gemm if kernel.gemm.b == weights else kernel.gemm.swapped()
+        column, width = way.n[-1], tiling.panel_width(self.machine)
+        is_suited = kernel.stores[0].offset.coefficient(column) == 1
+        if not is_suited or has_sizes((weights, kernel.elements(weights))):
+            return None
+        is_near = 4 * kernel.footprint(weights) <= self.machine.l1_bytes
+        is_ready = weights.offset.coefficient(column) == 1
+        if kernel.extents[column] < width + is_ready or (is_ready and is_near):
+            return None
+        return Packing(weights, column, width)
+
     def terms_per_split(self, kernel: Kernel) -> int | None:
         terms, outputs = (typical(math.prod(box)) for box in (kernel.serial, kernel.parallel))
+        kernel = gemm.with_one_row(kernel, self.machine)
+        if kernel.gemm and tiling.has_many_panels(kernel, self.machine):
+            return None
         if kernel.gemm:
             part = max(SHORTEST_GEMM_SPLIT, terms * outputs // ENOUGH_OUTPUTS)
             return part if terms >= 2 * part else None
@@ -103,6 +132,6 @@ class CpuTarget(Target):
             return kernel.schedule(self.machine)
         if isinstance(kernel, StagedKernel):
             return rows.schedule(kernel, self.machine)
-        if kernel.gemm:
-            return gemm.schedule(kernel, self.machine, threads)
+        if (product := gemm.with_one_row(kernel, self.machine)).gemm:
+            return gemm.schedule(product, self.machine, threads)
         return vectorise.schedule(jamming.jammed(kernel, self.machine), self.machine)

@@ -14,7 +14,7 @@ from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.ir import Gemm, Kernel
 from gingham.compiler.schedule.cpu.cost import cycles_per_point
 from gingham.compiler.schedule.cpu.machine import Machine
-from gingham.graph.sizes import Size
+from gingham.graph.sizes import Size, typical
 
 MOST_VECTORS = 4  # across a tile
 MOST_POINTERS = 8  # rows of a tile, when each needs an integer register
@@ -25,6 +25,8 @@ LOAD_FMAS = 1.3  # some of a tile's loads miss the nearest cache
 LOOP_FMAS = 2  # for each term of a tile
 ALIASING = 512  # floats; rows this far apart compete for the same few lines of cache
 PACKING_FMAS = 1.0  # for each element
+STRIDED_A = 1.2  # how much slower a tile is if the terms of its rows are not contiguous
+MANY_PANELS, LONGEST_UNSPLIT = 16, 1 << 14
 
 
 class Tile(NamedTuple):
@@ -59,6 +61,20 @@ def best_layout(kernel: Kernel, machine: Machine, may_pack: bool) -> Layout:
     return min(choices, key=lambda layout: layout.cost)
 
 
+def panel_width(machine: Machine) -> int:
+    """The columns of the best tile for a large GEMM, which is about as high as it is wide."""
+    return machine.lanes * (MOST_VECTORS if machine.spare_registers >= 24 else 2)
+
+
+def has_many_panels(kernel: Kernel, machine: Machine) -> bool:
+    """Whether threads can share the GEMM by columns, and its sum is short enough to leave whole."""
+    assert kernel.gemm
+    columns = typical(math.prod(kernel.extents[i] for i in kernel.gemm.n))
+    is_read_in_place = kernel.gemm.a.offset.coefficient(len(kernel.extents) - 1) == 1
+    is_short = typical(math.prod(kernel.serial)) <= LONGEST_UNSPLIT
+    return is_read_in_place and is_short and columns >= MANY_PANELS * panel_width(machine)
+
+
 def is_transposable(kernel: Kernel, gemm: Gemm) -> bool:
     """Whether B is a matrix with contiguous terms, which the GEMM can turn as it copies."""
     return len(kernel.serial) == 1 and gemm.b.offset.coefficient(kernel.rank) == 1
@@ -80,6 +96,7 @@ def _layout(kernel: Kernel, gemm: Gemm, column: int, machine: Machine) -> Layout
     is_packed = gemm.b.offset.coefficient(column) != 1
     packing = is_packed * PACKING_FMAS * kernel.elements(gemm.b)
     summing = kernel.points / (rows * columns) * cost_per_term(tile)
+    summing *= 1 if gemm.a.offset.coefficient(len(kernel.extents) - 1) == 1 else STRIDED_A
     return Layout(gemm, column, tile, summing + finishing * math.prod(kernel.parallel) + packing)
 
 

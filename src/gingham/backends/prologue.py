@@ -1,0 +1,108 @@
+"""Running a plan's prologue: once for each state of its weights, whichever program asks first.
+
+A weight's state is its storage's `stamp`. What a part of a prologue makes is found by the part's
+structure and those stamps, so the programs for different shapes of one model hold one copy. It is
+freed when no program's last call has used it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from gingham.backends.device import Executable, Storage
+from gingham.compiler.plan.steps import Buffer, Plan
+
+# After so many calls in a row that each made this much again, weights are taken to be in training.
+MOST_REMAKES, REMADE_BYTES = 3, 1 << 18
+
+
+@dataclass(eq=False)
+class _Made:
+    storages: Sequence[Storage]
+
+
+class _State(NamedTuple):
+    """What one call found. It is replaced whole, since threads may share a program."""
+
+    stamps: list[object]
+    made: Sequence[_Made] = ()  # by each part, or by none
+    storages: Sequence[Storage] = ()  # all of those
+    remakes: int = 0  # in a row
+
+
+_made: weakref.WeakValueDictionary[Hashable, _Made] = weakref.WeakValueDictionary()
+
+
+class Prologue:
+    """Makes the inputs that a plan takes after its own. `load` compiles one of its parts."""
+
+    def __init__(self, plan: Plan, load: Callable[[Plan], Executable]) -> None:
+        position = {x: n for n, x in enumerate(plan.inputs)}
+        self._parts = [(x, _structure(x), [position[y] for y in x.inputs]) for x in plan.prologue]
+        self._weights = sorted({n for *_, positions in self._parts for n in positions})
+        self._load, self._programs = load, dict[Hashable, Executable]()
+        self._state = _State([])
+
+    def before(self, rest: Executable, plain: Callable[[], Executable] | None = None) -> Executable:
+        """The whole program. `plain` compiles one with no prologue, for weights in training."""
+        if not self._parts:
+            return rest
+        compiled = plain and cache(plain)
+
+        def run(arguments: Sequence[Storage]) -> Sequence[Storage]:
+            state = self._current(arguments, may_give_up=bool(compiled))
+            if compiled and not state.made:
+                return compiled()(arguments)
+            return rest([*arguments, *state.storages])
+
+        return run
+
+    def _current(self, arguments: Sequence[Storage], may_give_up: bool) -> _State:
+        state = self._state
+        is_unchanged = state.stamps == [arguments[n].stamp for n in self._weights]
+        if is_unchanged and state.made:
+            if state.remakes:
+                self._state = state._replace(remakes=0)
+            return state
+        remakes = 0 if is_unchanged else state.remakes
+        stamps = [_stamped(arguments[n]) for n in self._weights]
+        keys = [(key, *[arguments[n].stamp for n in at]) for _, key, at in self._parts]
+        found = [_made.get(key) for key in keys]
+        state = self._state = _State(stamps, remakes=remakes)  # what is stale is now freed
+        if may_give_up and remakes >= MOST_REMAKES:
+            return state
+
+        made, new_bytes = [], 0
+        for (part, structure, positions), key, old in zip(self._parts, keys, found, strict=True):
+            weights = [arguments[n] for n in positions]
+            made.append(old or _Made(self._program(part, structure)(weights)))
+            _made[key] = made[-1]
+            new_bytes += 0 if old else sum(x.type.nbytes for x in part.outputs)
+        storages = [x for part in made for x in part.storages]
+        remakes = remakes + 1 if new_bytes >= REMADE_BYTES else 0
+        state = self._state = _State(stamps, made, storages, remakes)
+        return state
+
+    def _program(self, part: Plan, structure: Hashable) -> Executable:
+        if structure not in self._programs:
+            self._programs[structure] = self._load(part)
+        return self._programs[structure]
+
+
+def _stamped(storage: Storage) -> object:
+    storage.stamp = storage.stamp or object()
+    return storage.stamp
+
+
+def _structure(part: Plan) -> Hashable:
+    """A key that is equal for two parts that make the same of the same weights."""
+    numbers: dict[Buffer, int] = {x: n for n, x in enumerate((*part.inputs, *part.outputs))}
+    launches = tuple(
+        (x.kernel, *[(numbers.setdefault(y, len(numbers)), start) for y, start in x.slots])
+        for x in part.launches
+    )
+    return launches, len(part.inputs), tuple((x.type.nbytes, x.data) for x in numbers)

@@ -1,0 +1,191 @@
+"""What is made of weights alone is made once, is shared between programs, and is never stale."""
+
+import gc
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from graph_strategies import graph_of_function, whole_numbers
+from loop_emulator import Interpreted
+
+import gingham
+from gingham import ops
+from gingham.backends import prologue
+from gingham.backends.cpu import machine
+from gingham.backends.cpu.device import CpuDevice
+from gingham.compiler.pipeline import make_plan
+from gingham.graph.node import Graph, Input
+from gingham.tracing.cell import Cell
+
+TARGET = replace(CpuDevice().target, has_prologue=True)
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    with gingham.device("cpu"):
+        yield
+
+
+def numbers(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype("f4")
+
+
+def with_weights(function, *shapes):
+    """The function's graph, in which all but the first input are stable."""
+    graph = graph_of_function(function, *shapes)
+    inputs = tuple(Input(x.type, is_stable=n > 0)() for n, x in enumerate(graph.inputs))
+    return Graph(inputs, tuple(graph.inline(inputs)))
+
+
+def launches(call):
+    with gingham.record() as record:
+        call()
+    return record.launches["cpu"]
+
+
+def normalised_conv(x, w, variance):
+    return ops.nn.conv(x, w, padding="same") * (abs(variance) + 1) ** 2
+
+
+def recurrent(x, w):
+    return ops.scan(lambda h, row: (ops.clip(row + h @ w.T, -2, 2), h), x[0], x)[0]
+
+
+def accumulating(x, w):
+    """The carry starts from a weight, and its update reads only weights."""
+    return x @ ops.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + w * 2), (0, w + 1))[1]
+
+
+def branching(x, w):
+    return x @ ops.cond(x[0, 0] > 0, lambda: w.T * 2, lambda: w.T + 1)
+
+
+CASES = {
+    "dense": (ops.matmul, (7, 300), (300, 264)),
+    "a column over": (ops.matmul, (20, 300), (300, 257)),
+    "transposed": (lambda x, w: x @ w.T, (2, 5, 270), (260, 270)),
+    "weights first": (lambda x, w: ops.einsum("nk,mk->mn", w, x), (9, 270), (256, 270)),
+    "heads": (lambda x, w: ops.einsum("bd,hdk->bhk", x, w), (11, 200), (3, 200, 128)),
+    "concatenated": (lambda x, w: x @ ops.concatenate([w, w[:, :50]], 1), (3, 256), (256, 256)),
+    "winograd": (normalised_conv, (1, 14, 14, 128), (3, 3, 128, 128), (128,)),
+    "strided": (lambda x, w: ops.nn.conv(x, w, 2), (1, 9, 9, 64), (3, 3, 64, 136)),
+    "recurrent": (recurrent, (3, 4, 272), (272, 272)),
+    "accumulating": (accumulating, (4, 272), (272, 272)),
+    "branching": (branching, (4, 272), (272, 272)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("lanes", "registers"),
+    [(8, 15), *[pytest.param(*x, marks=pytest.mark.slow) for x in [(4, 26), (16, 31)]]],
+)
+def test_results_equal_numpys(name, lanes, registers):
+    graph = with_weights(*CASES[name])
+    device = CpuDevice(replace(machine.host(), lanes=lanes, spare_registers=registers), threads=2)
+    assert name in ("accumulating", "branching") or make_plan(graph, {}, TARGET).prologue
+    run, (_, *weights) = device.compile(graph, {}), whole_numbers(graph.inputs, 0)
+    storages = [device.upload(w) for w in weights]
+    for sign in 1, -1:
+        x = whole_numbers(graph.inputs, sign + 2)[0]
+        x.flat[0] = sign
+        (result,) = run([device.upload(x), *storages])
+        expected = graph.evaluate(x, *weights)[0]
+        np.testing.assert_array_equal(result.read(graph.outputs[0].type), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["avx2", "avx512", "neon"])
+def test_no_panel_is_read_out_of_range(kind):
+    graph, device = with_weights(ops.matmul, (7, 260), (260, 259)), Interpreted(kind)
+    plan = make_plan(graph, {}, replace(device.target, has_prologue=True))
+    assert plan.prologue
+    run = prologue.Prologue(plan, device.load).before(device.load(plan))
+    x, w = whole_numbers(graph.inputs, 0)
+    (result,) = run([device.upload(x), device.upload(w)])
+    np.testing.assert_array_equal(result.read(graph.outputs[0].type), x @ w)
+
+
+def test_only_the_products_are_left_of_a_convolution():
+    plan = make_plan(with_weights(*CASES["winograd"]), {}, TARGET)
+    assert not any(x.buffer in plan.stable for launch in plan.launches for x in launch.slots)
+
+
+@pytest.fixture
+def layer():
+    w = Cell(numbers(256, 320))
+    return w, gingham.jit(lambda x: x @ w.read()), numbers(6, 256)
+
+
+def test_weights_are_packed_once(layer):
+    _, predict, x = layer
+    assert [launches(lambda: predict(x)) for _ in range(3)] == [2, 1, 1]
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_an_update_in_place_is_seen(layer, device):
+    w, predict, x = layer
+    step = gingham.jit(lambda: w.assign(w.read() + 1))
+    for n in range(1, 4):
+        with gingham.device(device):
+            step()
+        for _ in range(2):
+            np.testing.assert_array_equal(predict(x), x @ (numbers(256, 320) + n))
+
+
+def test_an_assignment_is_seen(layer):
+    w, predict, x = layer
+    predict(x)
+    w.assign(numbers(256, 320, seed=1))
+    np.testing.assert_array_equal(predict(x), x @ numbers(256, 320, seed=1))
+
+
+def test_an_argument_that_its_owner_writes_is_seen():
+    x, w, product = numbers(6, 256), numbers(256, 320), gingham.jit(ops.matmul)
+    for _ in range(3):
+        w += 1
+        np.testing.assert_array_equal(product(x, w), x @ w)
+
+
+def test_programs_for_other_shapes_share_one_copy(layer):
+    w, predict, x = layer
+    predict(x)
+    for rows in 50, 9, 33:
+        x = numbers(rows, 256)
+        assert launches(lambda x=x: predict(x)) == 1
+        np.testing.assert_array_equal(predict(x), x @ w.numpy())
+
+
+def test_the_copy_is_freed_with_its_programs():
+    w, before = Cell(numbers(256, 320)), set(prologue._made.values())
+    predict = gingham.jit(lambda x: x @ w.read())
+    predict(numbers(6, 256))
+    (copy,) = map(weakref.ref, set(prologue._made.values()) - before)
+    del predict
+    gc.collect()
+    assert copy() is None
+
+
+def test_weights_that_change_at_every_call_are_no_longer_packed(layer):
+    w, predict, x = layer
+    counts = []
+    for seed in range(6):
+        w.assign(numbers(256, 320, seed=seed))
+        counts.append(launches(lambda: predict(x)))
+    assert counts == [2, 2, 2, 1, 1, 1]
+    np.testing.assert_array_equal(predict(x), x @ w.numpy())
+    assert launches(lambda: predict(x)) == 1
+
+
+def test_a_training_step_has_no_prologue():
+    gradient = gingham.grad(lambda x, w: ops.sum(ops.tanh(x @ w)), 1)
+    assert not make_plan(with_weights(gradient, (6, 256), (256, 320)), {}, TARGET).prologue
+    step = with_weights(lambda x, w: w - gradient(x, w), (6, 256), (256, 320))
+    assert not make_plan(step, {0: 1}, TARGET).prologue
+
+
+def test_a_narrow_weight_is_not_kept_in_float32():
+    w = gingham.tensor(numbers(3, 3, 64, 128), "int8")
+    convolve, x = gingham.jit(lambda x: ops.nn.conv(x, w * 0.5, 2)), numbers(1, 9, 9, 64)
+    assert launches(lambda: convolve(x)) == launches(lambda: convolve(x))

@@ -1,0 +1,185 @@
+"""The routine for quantized products: on every instruction set, and however they are spelt."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from graph_strategies import run
+from loop_emulator import Interpreted
+
+import gingham
+from gingham import ops
+from gingham.backends.cpu import machine, native
+from gingham.backends.cpu.device import CpuDevice
+from gingham.compiler.pipeline import make_plan
+from gingham.compiler.schedule.cpu.target import CpuTarget
+from gingham.graph.node import Graph, Input, Type
+from gingham.graph.quantized import IntegerProduct, WeightOnlyProduct
+from gingham.ops import quantized
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+AVX2 = "+ssse3,+avx,+avx2,+fma,+f16c"
+MACHINES = {  # each with its instruction for int8
+    "ssse3": (machine.describe(X86, "core2", "+ssse3"), "pmaddwd"),
+    "avx2": (machine.describe(X86, "haswell", AVX2), "vpmaddwd"),
+    "avx-vnni": (machine.describe(X86, "alderlake", f"{AVX2},+avxvnni"), "vpdpbusd"),
+    "avx512": (machine.describe(X86, "skylake-avx512", f"{AVX2},+avx512f,+avx512bw"), "vpmaddwd"),
+    "avx512-vnni": (machine.describe(X86, "cascadelake", "+avx512f,+avx512vnni"), "vpdpbusd"),
+    "arm": (machine.describe(ARM, "neoverse-n1", "+neon,+dotprod"), "sdot"),
+    "apple": (machine.describe("arm64-apple-darwin", "apple-m1", ""), "sdot"),
+}
+INTERPRETED = ["avx2", "avx512-vnni", "arm"]
+rng = np.random.default_rng(0)
+needs_dots = pytest.mark.skipif(not machine.host().dots, reason="no packed dot products here")
+
+
+def codes(shape, dtype="int8", bits=8):
+    """Random codes, but for a row and a column at each extreme."""
+    low = -(1 << bits - 1) if dtype == "int8" else 0
+    x = rng.integers(low, low + (1 << bits), shape).astype(dtype)
+    x[:1], x[1:2], x[2:, :1], x[2:, 1:2] = low, low + (1 << bits) - 1, low, low + (1 << bits) - 1
+    return x
+
+
+def graph_of(op, *arrays):
+    inputs = tuple(Input(Type(x.shape, x.dtype))() for x in arrays)
+    return Graph(inputs, tuple(op.unpack(*inputs)))
+
+
+def interpreted(name):
+    device = Interpreted("avx2")
+    device.target = CpuTarget.of(MACHINES[name][0])
+    return device
+
+
+def routines(device, graph):
+    return [x.kernel for x in make_plan(graph, {}, device.target).launches if not x.kernel.stages]
+
+
+@pytest.mark.parametrize("name", INTERPRETED)
+@pytest.mark.parametrize("dtypes", [("int8", "int8"), ("uint8", "int8"), ("uint8", "uint8")])
+def test_integer_sums_are_exact(name, dtypes):
+    a, b = codes((11, 30), dtypes[0]), codes((35, 30), dtypes[1]).T
+    device, graph = interpreted(name), graph_of(IntegerProduct(), a, b)
+    assert routines(device, graph)
+    np.testing.assert_array_equal(run(device, graph, [a, b])[0], a.astype("i8") @ b.astype("i8"))
+
+
+@pytest.mark.parametrize("name", INTERPRETED)
+@pytest.mark.parametrize(("bits", "rounds"), [(4, False), (4, True), (8, False), (8, True)])
+def test_weight_only_sums(name, bits, rounds):
+    """On whole numbers, of which each group's largest is 127, so that nothing is rounded."""
+    x, w = rng.integers(-127, 128, (3, 40)).astype("f4"), codes((40, 19), bits=bits)
+    x[:, ::16] = 127
+    scales, zeros = (rng.integers(1, 4, (3, 19)).astype("f4") for _ in range(2))
+    arrays, at = [x, w, scales, zeros], np.arange(40) // 16
+    graph = graph_of(WeightOnlyProduct(bits, 16, rounds), *arrays)
+    expected = x @ ((w - zeros[at]) * scales[at])
+    np.testing.assert_array_equal(run(interpreted(name), graph, arrays)[0], expected)
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_each_processor_gets_its_instruction(name):
+    target, instruction = MACHINES[name]
+    device, a, w = CpuDevice(target), codes((48, 64)), codes((64, 64), bits=4)
+    x, one = a.astype("f4"), np.ones((1, 1), "f4")
+    graphs = [
+        graph_of(IntegerProduct(), a, w),
+        graph_of(WeightOnlyProduct(4, 32, True), x, w, one, one),
+    ]
+    graphs += [graph_of(WeightOnlyProduct(16, 64), x, w.astype("f2"), one, one)] * (name != "ssse3")
+    for graph, wanted in zip(graphs, [instruction, instruction, "vcvtph2ps|fcvtl"], strict=False):
+        (routine,) = routines(device, graph)
+        assembly = native.assembly(device.source(routine)[0], target)
+        assert re.search(wanted, assembly)
+        assert not re.search(r"\b(callq?|blr?)\s", assembly)
+
+
+def test_a_processor_without_dot_products_still_multiplies():
+    a, b = codes((5, 40)), codes((40, 19))
+    device = CpuDevice(replace(machine.host(), dots=()))
+    result = run(device, graph_of(IntegerProduct(), a, b), [a, b])[0]
+    np.testing.assert_array_equal(result, a.astype("i8") @ b.astype("i8"))
+
+
+def schedules(function, x, monkeypatch, capsys):
+    """The result of a function's second call, and the schedules of the kernels that ran in it."""
+    monkeypatch.setenv("GINGHAM_DEBUG", "2")
+    with gingham.device("cpu"):
+        compiled = gingham.jit(function)
+        compiled(x)
+        capsys.readouterr()
+        result = compiled(x).numpy()
+    return result, capsys.readouterr().err
+
+
+DEPTH, COLUMNS = 320, 256
+CODES, NIBBLES = codes((DEPTH, COLUMNS)), codes((DEPTH, COLUMNS), "uint8", 4)
+PACKED = NIBBLES[:, ::2] | NIBBLES[:, 1::2] << 4
+SCALES, ZEROS = (rng.integers(1, 4, (3, COLUMNS)).astype("f4") for _ in range(2))
+BY_ROW = 2 ** rng.integers(0, 2, (DEPTH, 1)).astype("f4")
+
+
+def looked_up(groups, by_row=None):
+    def weights():
+        scales, zeros = (ops.take(x, gingham.tensor(groups), 0) for x in (SCALES, ZEROS))
+        w = scales * (quantized.unpack_bits(PACKED, 4).astype("float32") - zeros)
+        return w if by_row is None else w / by_row
+
+    return weights, (NIBBLES - ZEROS[groups]) * SCALES[groups] / (1 if by_row is None else by_row)
+
+
+def in_blocks():
+    blocks = gingham.tensor(CODES.T).reshape(COLUMNS, 2, -1).astype("int32") - 3
+    return (blocks.astype("float32") * SCALES.T[:, :2, None]).reshape(COLUMNS, DEPTH).T
+
+
+REGULAR = np.arange(DEPTH, dtype="i4") // 128
+SPELLINGS = {  # the weights as ops and in NumPy, and the routine's bits
+    "cast": (lambda: gingham.tensor(CODES).astype("float32"), CODES, 8),
+    "by column": (lambda: gingham.tensor(CODES) / BY_ROW[:256].T, CODES / BY_ROW[:256].T, 8),
+    "in blocks": (in_blocks, (CODES - 3.0) * SCALES[np.arange(DEPTH) // 160], 8),
+    "looked up": (*looked_up(REGULAR), 4),
+    "and by row": (*looked_up(REGULAR, BY_ROW), 4),
+    "irregular groups": (*looked_up(rng.permutation(REGULAR)), None),
+    "bfloat16": (lambda: ops.transpose(BFLOAT16).astype("float32"), CODES, 16),
+    "float16": (lambda: FLOAT16.astype("float32"), CODES, 16 * machine.host().converts_halves),
+}
+with gingham.device("reference"):
+    BFLOAT16, FLOAT16 = gingham.tensor(CODES.T, "bfloat16"), gingham.tensor(CODES, "float16")
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_dequantized_weight_is_found(name, monkeypatch, capsys):
+    weights, expected, bits = SPELLINGS[name]
+    x = rng.integers(-3, 4, (2, 3, DEPTH)).astype("f4")
+    result, log = schedules(lambda x: x @ weights(), x, monkeypatch, capsys)
+    np.testing.assert_array_equal(result, x @ expected)
+    assert re.findall(r"(\d+)-bit tile", log) == [str(bits)] * bool(bits)
+
+
+@needs_dots
+def test_a_widened_integer_convolution_is_found(monkeypatch, capsys):
+    x, w = codes((5, 5 * 16)).reshape(1, 5, 5, 16), codes((9 * 16, 40)).reshape(3, 3, 16, 40)
+
+    def convolve(x):
+        return ops.nn.conv(x.astype("int32"), gingham.tensor(w).astype("int32"), 2, "same")
+
+    result, log = schedules(convolve, x, monkeypatch, capsys)
+    padded = np.pad(x.astype("i8"), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    expected = sum(padded[:, i : i + 5 : 2, j : j + 5 : 2] @ w[i, j] for i, j in np.ndindex(3, 3))
+    np.testing.assert_array_equal(result, expected)
+    assert "8-bit tile" in log
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_one_program_serves_any_number_of_rows(rounds):
+    options = {"bits": 4, "group_size": 128, "round_activations": rounds}
+    product = gingham.jit(lambda x: quantized.weight_only_matmul(x, NIBBLES, SCALES, 8, **options))
+    with gingham.device("cpu"), gingham.record() as record:
+        for rows in 11, 20, 2, 3, 4, 7, 13, 33:
+            x = rng.integers(-3, 4, (rows, DEPTH)).astype("f4")
+            x[:, ::128] = 127
+            np.testing.assert_array_equal(product(x), x @ ((NIBBLES - 8.0) * SCALES[REGULAR]))
+    assert record.compiles == 2
