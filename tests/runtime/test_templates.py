@@ -5,10 +5,17 @@ import pytest
 
 import gingham
 from gingham import ops
+from gingham.runtime import templates
 from gingham.tracing.compiled import RecompilationWarning, fused
 
 X = np.linspace(-1, 1, 12, dtype="f4")
 VALUES = [0.5, 0.25, 0.125, -0.75, 0.5]
+
+
+@pytest.fixture
+def cpu():
+    with gingham.device("cpu"):
+        yield
 
 
 def decay(x, rate):
@@ -68,3 +75,42 @@ def test_a_lifted_number_leaves_the_gradient_one_forward_loop(monkeypatch):
         return record.launches["cpu"]
 
     assert launches(0.3) == pytest.approx(launches(0.4), abs=5)
+
+
+def test_a_slice_that_moves_compiles_twice(cpu):
+    table = np.arange(600, dtype="f4").reshape(200, 3)
+    window = gingham.jit(lambda x, start: x[start : start + 4] * 2)
+    with gingham.record() as record, pytest.warns(RecompilationWarning):
+        for start in range(0, 196, 15):
+            np.testing.assert_array_equal(window(table, start), 2 * table[start : start + 4])
+    assert record.compiles == 2
+
+
+def test_python_sees_each_shape_as_it_is(cpu):
+    f = gingham.jit(lambda x: x[len(x) ** 2 % 7 :].sum() / len(x) if len(x) % 5 else -x.sum())
+    with gingham.record() as record:
+        for n in range(9, 40):
+            x = np.arange(n, dtype="f4")
+            np.testing.assert_allclose(f(x), f.__wrapped__(x), rtol=1e-6)
+    assert record.compiles <= 7
+
+
+def test_a_shape_that_holds_gets_kernels_of_its_own(cpu):
+    f = gingham.jit(lambda x: x * 2)
+    for n in 5, 6:
+        f(np.ones(n, "f4"))
+    with gingham.record() as record:
+        for _ in range(templates.HOLDS_AFTER - 1):
+            f(np.ones(7, "f4"))
+        assert record.compiles == 0
+        for _ in range(3):
+            assert f(np.ones(7, "f4")).tolist() == [2] * 7
+    assert record.compiles == 1
+
+
+def test_far_sizes_get_programs_of_their_own(cpu):
+    f = gingham.jit(lambda x: x.sum())
+    with gingham.record() as record:
+        for n in 10, 20, 30, 1 << 20, 1 << 19, 40:
+            assert f(np.ones(n, "f4")) == n
+    assert record.compiles == 3
