@@ -153,7 +153,7 @@ class Tape:
     def apply(self, op: Operation, a: int, b: int) -> int:
         """`op(a, b)`: a size, or an int if it is the same at every probe."""
         if (result := self._results.get(step := (op, a, b))) is None:
-            is_opaque = a in self._opaque or b in self._opaque
+            is_opaque = self.is_opaque(a, b)
             if is_opaque and op in _ON_PROBES and _at_probes(_remainder, a, b).any():
                 return self.opaque(op, a, b)  # made-up probes say nothing of how it rounds
             result = self._results[step] = self._interned(_at_probes(*step), step)
@@ -169,6 +169,10 @@ class Tape:
             self._results[step] = self._interned(probes, step)
             self._opaque.add(self._results[step])
         return self._results[step]
+
+    def is_opaque(self, *values: int) -> bool:
+        """Whether any of them has made-up probes."""
+        return not self._opaque.isdisjoint(values)
 
     def require(self, op: Operation, a: int, b: int, answer: int) -> None:
         """Leaves out the shapes for which a comparison has another answer."""
@@ -241,6 +245,8 @@ def is_always_below(a: int, b: int) -> bool:
     """Whether `a < b` for every shape."""
     if not (tape := _tape(a, b)):
         return a < b
+    if tape.is_opaque(a, b) and tape.is_opaque(b - a):
+        return False
     if holds := bool(_at_probes(operator.lt, a, b).all()):
         tape.require(operator.lt, a, b, True)
     return holds
@@ -250,6 +256,8 @@ def upper_bound(x: int) -> int:
     """An int that `x` never exceeds, such as for the length of a local array."""
     if not isinstance(x, Size):
         return x
+    if x.tape.is_opaque(x):
+        raise TypeError("A derived size has no known bound.")
     x.tape.require(operator.le, x, most := int(x.probes.max()), True)
     return most
 

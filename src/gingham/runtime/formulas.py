@@ -105,7 +105,10 @@ class Formulas:
         for attempt, n in itertools.product(range(PROPOSALS), range(len(probes))):
             history = self._symbols[n]
             reach = max(LEAST_REACH, REACH * max(map(abs, history)))
-            proposal = np.exp(random.uniform(0, math.log(reach), PROBES)).astype(np.int64)
+            near = math.log(max(1, min(map(abs, history)) / 4)), math.log(reach / 4)
+            logarithms = random.uniform(0, math.log(reach), PROBES)
+            logarithms[: PROBES // 2] = random.uniform(*near, PROBES // 2)
+            proposal = np.exp(logarithms).astype(np.int64)
             proposal[-4:] = 1, 2, 3, reach + 1
             # Some graphs need a multiple, as a U-Net does. Any other takes the later proposals too.
             grain = 1 << max(0, (PROPOSALS // 2 - attempt))

@@ -40,9 +40,11 @@ def moments(
     wide = widened(value)
     over = axes_of("moments", axes, wide.ndim)
     sample = wide
-    if over:
-        longest = max(over, key=wide.shape.__getitem__)
-        sample = cut(wide, longest, 0, -(-wide.shape[longest] // _PILOT_SHARE))
+    # Neither the axes nor a length of one depend on the sizes, so all shapes share a program.
+    thinned = [axis for axis in over if wide.shape[axis] > 1][:2]
+    for axis in thinned:
+        share = _PILOT_SHARE if len(thinned) == 1 else math.isqrt(_PILOT_SHARE)
+        sample = cut(sample, axis, 0, max(2, -(-wide.shape[axis] // share)))
     pilot = stop_gradient(_mean(sample, over))
     pilot = where(isfinite(pilot), pilot, 0)  # or an infinite mean would come out as NaN
     deviations = wide - pilot

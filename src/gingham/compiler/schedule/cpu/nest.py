@@ -15,7 +15,7 @@ from gingham.compiler.loops.ir import Function
 from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.point import Point, buffer_dtypes
 from gingham.graph.dtypes import INT64
-from gingham.graph.sizes import Size, maximum
+from gingham.graph.sizes import Size, derived, is_always_below
 
 
 class Scheduled(NamedTuple):
@@ -57,6 +57,15 @@ class Span(NamedTuple):
     stop: Integer | None  # None for a single trip
 
 
+def _even_length(trips: int, most: int) -> int:
+    """The shortest length that covers the trips in as few pieces as `most` does."""
+    return ceil_div(trips, ceil_div(trips, max(1, most))) if trips else 1
+
+
+def _times_in(trips: int, most: int) -> int:
+    return most // max(1, trips)
+
+
 class Blocks:
     """A nest cut into blocks of at most `most_trips`: whole inner loops, and part of one more."""
 
@@ -64,9 +73,15 @@ class Blocks:
         self._axes = axes
         self._lengths: list[int] = []  # in trips
         for axis in reversed(axes):
-            pieces = ceil_div(axis.trips, maximum(1, most_trips))
-            self._lengths.insert(0, ceil_div(axis.trips, pieces))
-            most_trips //= axis.trips
+            if is_always_below(most_trips, 2):
+                length, most_trips = 1, 0
+            elif is_always_below(axis.trips - 1, most_trips):
+                length, most_trips = axis.trips, derived(_times_in, axis.trips, most_trips)
+            else:
+                length = derived(_even_length, axis.trips, most_trips)
+                is_cut = is_always_below(most_trips, 2 * axis.trips)
+                most_trips = 0 if is_cut else derived(_times_in, axis.trips, most_trips)
+            self._lengths.insert(0, length)
         self._counts = [ceil_div(a.trips, n) for a, n in zip(axes, self._lengths, strict=True)]
         self.lengths = {a.number: n * a.step for a, n in zip(axes, self._lengths, strict=True)}
         self.count, self.trips = math.prod(self._counts), math.prod(self._lengths)
