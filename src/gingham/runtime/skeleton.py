@@ -45,6 +45,8 @@ class Skeleton:
         if isinstance(op, Constant):
             self.constants.append(node)
             return op.type
+        if isinstance(op, Input):
+            return op.type, op.is_stable
         if inner := tuple(map(self._described, bodies(node))):
             return with_bodies(Node(op, (), node.type), [_NO_BODY] * len(inner)), inner
         return op

@@ -20,8 +20,12 @@ LARGEST_FOLDED = 4096  # elements, or points of a contraction
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """The graph after constant folding alone. Nodes that are equal by chance stay apart."""
-    return graph.rewrite(_simpler)
+    """The graph after constant folding alone. Nodes that are equal by chance stay apart.
+
+    An input that was cut out of a larger graph becomes a plain one.
+    """
+    inputs = tuple(x if isinstance(x.op, Input) else Input(x.type)() for x in graph.inputs)
+    return Graph(inputs, tuple(graph.inline(inputs, _simpler)))
 
 
 def simplify(graph: Graph) -> Graph:
