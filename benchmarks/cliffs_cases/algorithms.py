@@ -8,6 +8,7 @@ from jax import lax
 
 from cliffs_cases.case import N_LOG_N, Case, distinct, floats, like_numpy
 from gingham import ops
+from gingham.ops.cumulative import cummax, logcumsumexp
 
 
 def sort(name: str, shape, axis: int = -1, growth: int = 10) -> Case:
@@ -149,6 +150,20 @@ FAMILIES = {
             lambda np, x: np.cumprod(x, 1),
             lambda x: x.cumprod(1),
         ),
+        Case(
+            "cummax of rows",
+            lambda s: [distinct(256 * s, 512)],
+            lambda x: cummax(x, 1),
+            None,  # it gives no indices
+            lambda x: x.cummax(1),
+        ),
+        Case(
+            "logcumsumexp of rows",
+            lambda s: [floats(64 * s, 512)],
+            lambda x: logcumsumexp(x, 1),
+            lambda x: lax.cumlogsumexp(x, 1),
+            lambda x: x.logcumsumexp(1),
+        ),
     ],
     "fourier": [
         fft("rows of 1,024", lambda s: (64 * s, 1024)),
@@ -174,7 +189,7 @@ FAMILIES = {
     ],
     "linalg": [
         solve_triangular("64 columns", lambda s: (128 * s, 64), growth=100),
-        solve_triangular("one column", lambda s: (200 * s, 1), growth=100),
+        solve_triangular("one column", lambda s: (400 * s, 1), growth=100),
         solve_triangular("many of 8 x 8", lambda s: (1000 * s, 8, 8)),
         like_numpy(
             "cholesky",

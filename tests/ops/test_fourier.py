@@ -6,10 +6,10 @@ from formulas import assert_close, assert_follows, assert_refused, call, cases, 
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, signal
 
+import gingham
 from gingham import ops
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*only the host can compute")
-
+SLOW = pytest.mark.slow
 PAIR, WAVE = (normal(2, 3, 6), normal(2, 3, 6, seed=4)), normal(2, 50)
 
 
@@ -47,12 +47,56 @@ def test_values_and_gradients(device, op, formula, arrays):
 
 
 @pytest.mark.parametrize(("length", "stride", "fft_length"), [(16, 4, 16), (12, 5, 16)])
-def test_istft_undoes_stft_where_all_frames_overlap(device, length, stride, fft_length):
+def test_istft_undoes_stft_up_to_both_ends(device, length, stride, fft_length):
     def there_and_back(x):
         spectrum = ops.stft(x, length, stride, fft_length)
-        return ops.istft(spectrum, length, stride, fft_length)[:, 8:40]
+        return ops.istft(spectrum, length, stride, fft_length, length=50)
 
-    assert_follows(there_and_back, lambda x: x[:, 8:40], WAVE)
+    assert_follows(there_and_back, lambda x: x, WAVE)
+
+
+def test_istft_gives_zero_where_no_window_reaches(device):
+    spectrum = ops.stft(WAVE[:, :48], 16, 4, 16, "hann", False)
+    expected = WAVE[:, :48] * (np.arange(48) > 0)
+    assert_close(ops.istft(spectrum, 16, 4, 16, center=False), expected, 1e-4)
+
+
+# Dense; in one routine; a prime; a prime times small ones; two large primes; too long for a routine
+LENGTHS = [
+    1,
+    2,
+    31,
+    400,
+    1009,
+    34 * 8,
+    *[pytest.param(n, marks=SLOW) for n in (17 * 131, 44100)],
+    6000,
+]
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+def test_transforms_of_any_length_are_accurate_and_stay_on_the_device(device, length):
+    def each(real, imaginary):
+        return *ops.fft((real, imaginary)), *ops.rfft(real), ops.irfft((real, imaginary), length)
+
+    real, imaginary = normal(3, length), normal(3, length, seed=1)
+    z = real + 1j * imaginary.astype("float64")
+    full, half = fft.fft(z), fft.rfft(z.real)
+    with gingham.record() as record:
+        results = gingham.jit(each)(real, imaginary)
+    expected = full.real, full.imag, half.real, half.imag, fft.irfft(z, length)
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_close(actual, wanted, 2e-6)
+    assert not record.host_ops
+
+
+def test_float64_transforms_keep_their_precision(device):
+    x = np.random.default_rng(0).standard_normal((5, 120))
+    assert_close(ops.rfft(x), on_pairs(fft.rfft)(x), 1e-14)
+
+
+def test_a_transform_of_no_rows(device):
+    assert ops.irfft(ops.rfft(normal(0, 400))).shape == (0, 400)
 
 
 @pytest.mark.parametrize("size", [0, 1, 8, 9])

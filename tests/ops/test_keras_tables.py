@@ -129,16 +129,10 @@ TRANSFORMED = {
 # Each op that leaves the device, and the row of the table that it leaves for.
 ON_THE_HOST = {
     **{name: name for name in ("cholesky", "det", "eig", "eigh", "inv", "lu_factor", "pinv")},
-    **{name: name for name in ("slogdet", "solve", "svd", "fft", "irfft", "rfft")},
-    "cholesky_inverse": "inv",
-    "fft2": "fft",
-    "ifft2": "fft",
-    "istft": "irfft",
+    **{name: name for name in ("slogdet", "solve", "svd")},
     "logdet": "slogdet",
     "lstsq": "pinv",
     "matrix_rank": "singular_values",
-    "solve_triangular": "solve",
-    "stft": "rfft",
 }
 SHAPED_BY_THE_DATA = {"bincount": "result_size", "nonzero": "nonzero", "unique": "result_size"}
 CONTROL = {"cond", "switch", "while_loop"}

@@ -46,6 +46,11 @@ def test_sort_argsort_and_top_k_equal_numpy(every_device, size):
     call("argsort", np.uint32([2**32 - 1, 0, 2**31, 5]), formula=argsort),
     call("sort", normal(4, 3).astype("float16"), None),
     call("sort", normal(3, 0)),
+    call("sort", normal(0, 70)),
+    call("top_k", normal(0, 700), 2, formula=top_k),
+    call("argsort", normal(20_000).round(2), formula=argsort),
+    call("top_k", normal(20_001).round(1), 300, formula=top_k),
+    call("top_k", np.full(1001, -(2**31), "int32"), 7, formula=lambda x, k: (x[:k], np.arange(k))),
     call("sort", normal(3, 1)),
     call("top_k", TIES, 0, formula=top_k),
     *[

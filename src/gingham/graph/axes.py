@@ -51,6 +51,11 @@ def positions(size: int, axis: int = -1) -> Node:
     return Iota((size, *[1] * (-1 - axis)), Affine.of(0))()
 
 
+def extent(size: int) -> Node:
+    """An int32 scalar. Unlike a constant, it may hold a run-time size."""
+    return Iota((), Affine((), size))()
+
+
 def window(x: Node, axis: int, size: int, start: int = 0, fill: str = "add") -> Node:
     """`size` elements along `axis`, from `start`. Beyond the ends is the identity of `fill`."""
     if (start, size) == (0, x.shape[axis]):

@@ -10,9 +10,12 @@ from typing import TypeVar
 import numpy as np
 
 from gingham.graph import dtypes, scalar, sizes
-from gingham.graph.axes import Stacked, positions, window
+from gingham.graph.affine import each_index, flat_offset
+from gingham.graph.axes import Stacked, extent, positions, reshaped, window
 from gingham.graph.calls import Result
+from gingham.graph.contraction import Iota, full
 from gingham.graph.dtypes import Array, DType, Number
+from gingham.graph.movement import Scatter
 from gingham.graph.node import Node, Type
 
 F = TypeVar("F", bound=scalar.Formula)
@@ -75,7 +78,7 @@ class Cumulative(Stacked):
         here = positions(length, self.axis)
         while not sizes.is_always_below(length, stretch + 1):
             joined = self.combine([self._earlier(x, stretch) for x in totals], totals)
-            has_earlier = here < length - stretch if self.reverse else here >= stretch
+            has_earlier = here < extent(length - stretch) if self.reverse else here >= stretch
             totals = [x.where(has_earlier, y) for x, y in zip(joined, totals, strict=True)]
             stretch *= 2
         return totals
@@ -84,16 +87,25 @@ class Cumulative(Stacked):
         """What the scan meets so many steps before each element of `x`."""
         return window(x, self.axis, x.shape[self.axis], steps if self.reverse else -steps, fill)
 
+    def sources(self, x: Node, extremes: Node) -> Node:
+        """Where each running maximum or minimum of `x` came from: of equals, the last one met."""
+        is_record = x.call("eq", extremes) | x.call("ne", x)
+        latest = replace(self, how="min" if self.reverse else "max")
+        places = positions(x.shape[self.axis], self.axis)
+        return latest.unpack(places.where(is_record, *latest.identity(places.dtype)))[0]
+
     def gradients(
         self, node: Node, upstream: Sequence[Node | None], wanted: Sequence[bool]
     ) -> Sequence[Node | None]:
         """One scan the other way. That of a product divides by nothing, so zeros do no harm."""
         x, g, back = node.inputs[0], upstream[0], replace(self, reverse=not self.reverse)
-        if g is None or self.how not in ("add", "mul", "logaddexp"):
+        if g is None or self.how == "linear":
             return super().gradients(node, upstream, wanted)
         if self.how == "add":
             return back.unpack(g)
         y, linear = Result(0, x.type)(node), replace(back, how="linear")
+        if self.how in ("max", "min"):
+            return [self._sent(g, self.sources(x, y))]
         if self.how == "mul":
             return [self._earlier(y, 1, "mul") * linear.unpack(back._earlier(x, 1), g)[1]]
 
@@ -101,3 +113,11 @@ class Cumulative(Stacked):
             return (part - whole).where(part.call("ne", -math.inf), -math.inf).call("exp")
 
         return [share(x, y) * linear.unpack(share(y, back._earlier(y, 1, "min")), g)[1]]
+
+    def _sent(self, x: Node, places: Node) -> Node:
+        """The sum of the elements of `x` that name each place along the axis."""
+        offset = flat_offset(each_index(len(x.shape)), x.shape)
+        stride = math.prod(x.shape[self.axis :][1:])
+        moves = (places - positions(x.shape[self.axis], self.axis)) * extent(stride)
+        rows, column = reshaped(Iota(x.shape, offset)() + moves, x.size), reshaped(x, x.size, 1)
+        return reshaped(Scatter("add")(full(column.type), rows, column), *x.shape)

@@ -1,4 +1,4 @@
-"""The composites that order rows of keys: `Argsort`, and `Smallest` for its first few places.
+"""The composites that order and search rows of keys: `Argsort`, `Smallest` and `Search`.
 
 Keys are int32 or int64. Of equal keys the earlier comes first, so there is one right answer, and
 every algorithm gives it.
@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gingham.graph import dtypes, sizes
-from gingham.graph.axes import Stacked, picked, positions, reduced, reshaped, window
-from gingham.graph.contraction import broadcast
+from gingham.graph.axes import Stacked, extent, picked, positions, reduced, reshaped, window
+from gingham.graph.contraction import broadcast, full
 from gingham.graph.control import Scan
 from gingham.graph.dtypes import INT32, Array
 from gingham.graph.node import Constant, Graph, Input, Node, Type
@@ -76,8 +76,42 @@ class Smallest(Stacked):
         in_order = picked(best, Argsort().unpack(best)[0])  # so that ties go to the earlier
         places = reshaped(in_order, *best.shape, 1) * run + positions(run)
         places = reshaped(places, *batch, self.count * run)
-        candidates = picked(keys, places).where(places < length, dtypes.extremes(keys.dtype)[1])
+        candidates = picked(keys, places).where(
+            places < extent(length), dtypes.extremes(keys.dtype)[1]
+        )
         return picked(places, self.unpack(candidates)[0])
+
+
+@dataclass(frozen=True)
+class Search(Stacked):
+    """For each key that is sought, the number of keys in its sorted row that come before it."""
+
+    after_equals: bool
+
+    def results(self, *inputs: Type) -> Sequence[Type]:
+        return [Type(inputs[1].shape, INT32)]
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        (known, sought), found = inputs, np.empty(inputs[1].shape, INT32)
+        for row in np.ndindex(known.shape[:-1]):
+            found[row] = known[row].searchsorted(
+                sought[row], "right" if self.after_equals else "left"
+            )
+        return [found]
+
+    def composition(self, *inputs: Node) -> Sequence[Node]:
+        (known, sought), is_before = inputs, "le" if self.after_equals else "lt"
+        *batch, length = known.shape
+        if is_short(length):
+            pairs = reshaped(known, *batch, 1, length), reshaped(sought, *sought.shape, 1)
+            return [reduced(pairs[0].call(is_before, pairs[1]).astype(INT32))]
+        types = Type(sought.shape, INT32), Type((), INT32), known.type, sought.type
+        passed, leap, row, keys = parameters = tuple(Input(x)() for x in types)
+        further = (passed + leap).call("min", extent(length))
+        step = further.where(picked(row, further - 1).call(is_before, keys), passed)
+        leaps = 1 << np.arange(sizes.upper_bound(length).bit_length(), dtype=INT32)[::-1]
+        bisection = Scan(Graph(parameters, (step,)), len(leaps), carries=1, sequences=1)
+        return bisection.unpack(full(passed.type), Constant.of(leaps)(), known, sought)
 
 
 def _first_places(keys: Array, count: int) -> Array:
@@ -116,7 +150,7 @@ def _by_network(keys: Node) -> Node:
     here, mask = positions(length), Input(Type((), INT32))()
     ours = [Input(Type(keys.shape, dtype))() for dtype in (keys.dtype, INT32)]
     partner = here.call("xor", mask)
-    partner = partner.where(partner < length, here)
+    partner = partner.where(partner < extent(length), here)
     theirs = [picked(x, partner) for x in ours]
     swaps = _precedes(*theirs, *ours).call("eq", here < partner)
     step = Graph((*ours, mask), tuple(x.where(swaps, y) for x, y in zip(theirs, ours, strict=True)))

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 
 from gingham.graph import sizes
 from gingham.graph.affine import each_index
-from gingham.graph.axes import Stacked, flipped, in_three, positions, reshaped, swapped, window
+from gingham.graph.axes import (
+    Stacked,
+    extent,
+    flipped,
+    in_three,
+    positions,
+    reshaped,
+    swapped,
+    window,
+)
 from gingham.graph.calls import Result
 from gingham.graph.contraction import Contraction, full, view
 from gingham.graph.control import Scan
@@ -72,7 +81,7 @@ def _by_blocks(a: Node, b: Node, block: int) -> Node:
     rows = view(a, (steps, count, block, steps * block), (c, s * block + i, j))
     rows = rows.where(positions(steps * block) < positions(steps, -4) * block, 0)
     corners = view(a, (steps, count, block, block), (c, s * block + i, s * block + j))
-    corners = corners.where(positions(steps, -4) * block + positions(block, -2) < n, 1)
+    corners = corners.where(positions(steps, -4) * block + positions(block, -2) < extent(n), 1)
     sides = view(b, (steps, count, block, m), (c, s * block + i, j))
     sequences = rows, corners, sides, positions(steps)
 

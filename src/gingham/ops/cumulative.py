@@ -1,41 +1,39 @@
 """Running totals and differences along an axis."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gingham.graph import dtypes
+from gingham.graph.cumulative import Cumulative
 from gingham.graph.movement import Assemble
 from gingham.ops import reductions
 from gingham.ops.arguments import along, as_floats, axis_of, cut, widened
-from gingham.ops.shapes import flip, in_three, moveaxis
+from gingham.ops.shapes import flip, moveaxis
 from gingham.tracing import dispatch, trees
-from gingham.tracing.box import Box
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import as_tensor
 from gingham.tracing.tensor import Tensor
 
 __all__ = ["associative_scan", "cumprod", "cumsum", "diff", "trapezoid"]
 
-MOST_TAPS = 8  # more would do more arithmetic, and fewer would make more passes over memory
+
+def _in_words(x: Tensor) -> Tensor:
+    """`x` in a dtype of at least 32 bits."""
+    is_short_integer = not dtypes.is_float(x.dtype) and x.dtype.itemsize < 4
+    return x.astype(dtypes.INT32) if is_short_integer else widened(x)
+
+
+def _scanned(how: str, x: Tensor, axis: int) -> Tensor:
+    if x.dtype == dtypes.BOOL:
+        how = {"add": "max", "mul": "min"}[how]
+    return dispatch.build(Cumulative(how, axis - x.ndim).unpack, _in_words(x))[0].astype(x.dtype)
 
 
 def _running(op: str, how: str, x: Any, axis: int | None, dtype: Any) -> Tensor:
-    """The cumulative sum or product along an axis, in a logarithmic number of passes.
-
-    Each pass is a dilated window, which makes an element cover `MOST_TAPS` times as many inputs.
-    """
     value, axis = along(op, as_tensor(x, dtype), axis)
     if dtype is None and value.dtype == dtypes.BOOL:
         value = value.astype(dtypes.INT32)
-    total, size, stretch = in_three(widened(value), axis), value.shape[axis], 1
-    while stretch < size:
-        box = Box()
-        before, i, after = box.indices(*total.shape)
-        tap = box.index(min(MOST_TAPS, math.ceil(size / stretch)))
-        total = box.aggregate(how, [before, i, after], (total, [before, i - stretch * tap, after]))
-        stretch *= MOST_TAPS
-    return total.reshape(value.shape).astype(value.dtype)
+    return _scanned(how, value, axis)
 
 
 @fused
@@ -52,6 +50,34 @@ def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
 def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     """The running product along `axis`, or of the flattened tensor. Dtypes are as in `cumsum`."""
     return _running("cumprod", "mul", x, axis, dtype)
+
+
+@fused
+def logcumsumexp(x: Any, axis: int | None = None) -> Tensor:
+    """`log(cumsum(exp(x)))` along `axis`, or of the flattened tensor, computed without overflow."""
+    return _scanned("logaddexp", *along("logcumsumexp", as_floats(x), axis))
+
+
+def _running_extreme(how: str, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    op, wide = Cumulative(how, axis - x.ndim), _in_words(x)
+    (extremes,) = dispatch.build(op.unpack, wide)
+    (places,) = dispatch.build(lambda *nodes: [op.sources(*nodes)], wide, extremes)
+    return extremes.astype(x.dtype), places
+
+
+@fused
+def cummax(x: Any, axis: int | None = None) -> tuple[Tensor, Tensor]:
+    """The running maximum along `axis`, as (values, int32 indices).
+
+    NaN always wins, and so does the later of two equal elements.
+    """
+    return _running_extreme("max", *along("cummax", x, axis))
+
+
+@fused
+def cummin(x: Any, axis: int | None = None) -> tuple[Tensor, Tensor]:
+    """The running minimum along `axis`, as (values, int32 indices). Ties are as in `cummax`."""
+    return _running_extreme("min", *along("cummin", x, axis))
 
 
 @fused

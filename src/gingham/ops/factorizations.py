@@ -5,9 +5,11 @@ A gradient is made of device ops and of these ops themselves, so it has a gradie
 
 from gingham.graph import dtypes
 from gingham.graph.node import Type
+from gingham.graph.triangular import SolveTriangular
 from gingham.ops import host, reductions
 from gingham.ops.creation import eye
 from gingham.ops.shapes import swapaxes, tril, triu
+from gingham.tracing import dispatch
 from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
 
@@ -54,6 +56,11 @@ def _thin(vectors: Tensor, upstream: Tensor, count: int) -> tuple[Tensor, Tensor
         return vectors, upstream
     first, rest = vectors[..., :count], vectors[..., count:]
     return first, upstream[..., :count] - rest @ (transposed(upstream[..., count:]) @ first)
+
+
+def substitute(a: Tensor, b: Tensor, is_lower: bool) -> Tensor:
+    """The solution of a triangular system. This one runs on the device."""
+    return dispatch.build(SolveTriangular(is_lower).unpack, a, b)[0]
 
 
 def solve(a: Tensor, b: Tensor) -> Tensor:
@@ -116,7 +123,7 @@ def _cholesky_gradient(operands: Tensors, results: Tensors, upstream: Tensors) -
     upper = transposed(results[0])
     product = upper @ upstream[0]
     halved = (tril(product) + tril(product, -1)) / 2
-    return [solve(upper, transposed(solve(upper, halved)))]
+    return [substitute(upper, transposed(substitute(upper, halved, False)), False)]
 
 
 def eigh(x: Tensor) -> Tensors:

@@ -1,18 +1,14 @@
-"""Fourier transforms, which are host ops. A complex tensor is a pair: (real, imaginary)."""
+"""Fourier transforms of any length. A complex tensor is a pair: (real, imaginary)."""
 
-import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from gingham.graph.node import Type
-from gingham.ops import host
+from gingham.graph.fourier import Fourier, InverseRealFourier, RealFourier
 from gingham.ops.arguments import as_floats, widened
-from gingham.ops.creation import positions
+from gingham.tracing import dispatch
 from gingham.tracing.box import Box
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import promoted
-from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
 
 __all__ = ["fft", "fft2", "ifft2", "irfft", "rfft"]
@@ -48,84 +44,60 @@ def _resized(x: Tensor, length: int) -> Tensor:
     return box.sum(at, (x, at))
 
 
-def _transform(parts: Sequence[Tensor], rank: int) -> Complex:
-    types = [part.type for part in parts]
-    real, imaginary = host.call("fft", types, *parts, rule=_adjoint(rank), rank=rank)
-    return real, imaginary
-
-
-def _conjugate_transform(parts: Sequence[Tensor], rank: int) -> Complex:
-    """The unscaled inverse FFT: the forward one, with the two parts swapped before and after."""
-    imaginary, real = _transform(parts[::-1], rank)
-    return real, imaginary
-
-
-@functools.cache
-def _adjoint(rank: int) -> host.Rule:
-    return lambda parts, results, upstream: _conjugate_transform(upstream, rank)
+def _transform(parts: Tensors, rank: int) -> Complex:
+    for axis in range(-rank, 0):
+        parts = dispatch.build(Fourier(axis).unpack, *parts)
+    return parts[0], parts[1]
 
 
 @fused
 def fft(x: Any) -> Complex:
     """The Fourier transform over the last axis, from and to a pair (real, imaginary).
 
-    It is a host op, and is not scaled. Half precision gives float32.
+    It is not scaled. Half precision gives float32.
     """
     return _transform(_parts("fft", x, 1), 1)
 
 
 @fused
 def fft2(x: Any) -> Complex:
-    """The Fourier transform over the last two axes, from and to (real, imaginary). A host op."""
+    """The Fourier transform over the last two axes, from and to (real, imaginary)."""
     return _transform(_parts("fft2", x, 2), 2)
 
 
 @fused
 def ifft2(x: Any) -> Complex:
-    """The inverse of `fft2`, from and to a pair (real, imaginary). A host op."""
-    real, imaginary = _conjugate_transform(_parts("ifft2", x, 2), 2)
+    """The inverse of `fft2`, from and to a pair (real, imaginary)."""
+    imaginary, real = _transform(_parts("ifft2", x, 2)[::-1], 2)  # swapped parts turn it around
     count = math.prod(real.shape[-2:])
     return real / count, imaginary / count
 
 
-def _rfft_gradient(operands: Tensors, results: Tensors, upstream: Tensors) -> Sequence[Tensor]:
-    return _conjugate_transform([_resized(g, operands[0].shape[-1]) for g in upstream], 1)[:1]
-
-
 @fused
 def rfft(x: Any, fft_length: int | None = None) -> Complex:
-    """The Fourier transform of real `x` over its last axis, as (real, imaginary). A host op.
+    """The Fourier transform of real `x` over its last axis, as (real, imaginary).
 
     The axis is first cut or zero-padded to `fft_length`, if given. The result holds the
     `fft_length // 2 + 1` non-negative frequencies.
     """
     value = _checked("rfft", as_floats(x), 1)
     length = _length("rfft", value.shape[-1] if fft_length is None else fft_length)
-    half = Type((*value.shape[:-1], length // 2 + 1), value.dtype)
-    real, imaginary = host.call("rfft", [half] * 2, _resized(value, length), rule=_rfft_gradient)
+    real, imaginary = dispatch.build(RealFourier().unpack, _resized(value, length))
     return real, imaginary
-
-
-def _irfft_gradient(operands: Tensors, results: Tensors, upstream: Tensors) -> Sequence[Tensor]:
-    length = results[0].shape[-1]
-    # Each frequency stands for its mirror image too, unless it is its own.
-    copies = where(2 * positions((length // 2 + 1,)) % length == 0, 1, 2)
-    return [part * copies / length for part in rfft(upstream[0])]
 
 
 @fused
 def irfft(x: Any, fft_length: int | None = None) -> Tensor:
-    """The real signal whose `rfft` is the pair `x`, (real, imaginary). A host op.
+    """The real signal whose `rfft` is the pair `x`, (real, imaginary).
 
     Its last axis has `fft_length` samples. The default, `2 * (frequencies - 1)`, is right only
     for a signal of even length.
     """
     parts = _parts("irfft", x, 1)
-    *batch, frequencies = parts[0].shape
+    frequencies = parts[0].shape[-1]
     length = _length("irfft", 2 * (frequencies - 1) if fft_length is None else fft_length)
-    result = Type((*batch, length), parts[0].dtype)
     halves = [_resized(part, length // 2 + 1) for part in parts]
-    return host.call("irfft", [result], *halves, rule=_irfft_gradient, length=length)[0]
+    return dispatch.build(InverseRealFourier(length).unpack, *halves)[0]
 
 
 def _length(op: str, length: int) -> int:

@@ -1,7 +1,7 @@
 """The table of host ops: all that leaves the device, and the NumPy that computes it.
 
-Only matrix factorisations, Fourier transforms, and results whose shape depends on the data belong
-here. Every other op must be a composition.
+Only matrix factorisations, and results whose shape depends on the data, belong here.
+Every other op must be a composition.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,20 +15,6 @@ from gingham.graph.dtypes import Array
 from gingham.graph.node import Node, Type
 from gingham.tracing import dispatch, trace
 from gingham.tracing.tensor import Tensor
-
-
-def _fft(real: Array, imaginary: Array, rank: int) -> list[Array]:
-    spectrum = np.fft.fftn(_complex(real, imaginary), axes=range(-rank, 0))
-    return [spectrum.real, spectrum.imag]
-
-
-def _rfft(x: Array) -> list[Array]:
-    spectrum = np.fft.rfft(x)
-    return [spectrum.real, spectrum.imag]
-
-
-def _complex(real: Array, imaginary: Array) -> Array:
-    return np.stack([real, imaginary], -1).view(f"c{2 * real.itemsize}")[..., 0]
 
 
 def _eig(x: Array) -> list[Array]:
@@ -77,9 +63,6 @@ HOST_OPS: dict[str, Callable[..., Sequence[Any]]] = {
     "slogdet": np.linalg.slogdet,
     "solve": lambda a, b: [np.linalg.solve(a, b)],
     "svd": np.linalg.svd,
-    "fft": _fft,
-    "irfft": lambda real, imaginary, length: [np.fft.irfft(_complex(real, imaginary), length)],
-    "rfft": _rfft,
     # Their results' shapes depend on the data, so they cannot be compiled.
     "boolean_mask": _nonzero,  # `x[mask]`
     "nonzero": _nonzero,

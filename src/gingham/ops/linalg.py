@@ -1,5 +1,5 @@
-"""Linear algebra on the last two axes. Norms, powers and QR run on the device; the other
-factorisations are host ops. A matrix that has no such factorisation gives NaN.
+"""Linear algebra on the last two axes. Norms, powers, QR and triangular solves run on the device;
+the other factorisations are host ops. A matrix that has no such factorisation gives NaN.
 """
 
 import functools
@@ -15,11 +15,12 @@ from gingham.ops.arguments import as_floats, axes_of, widened
 from gingham.ops.creation import eye
 from gingham.ops.elementwise import sqrt
 from gingham.ops.factorizations import transposed
-from gingham.ops.shapes import expand_dims, flip, moveaxis, squeeze, tril, triu
+from gingham.ops.shapes import diagonal, expand_dims, moveaxis, squeeze
 from gingham.tracing import trees
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import as_tensor, promoted
 from gingham.tracing.layout import broadcast_to
+from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
 
 __all__ = [
@@ -58,6 +59,11 @@ def _symmetric(x: Tensor) -> Tensor:
     return (x + transposed(x)) / 2
 
 
+def _substitute(a: Tensor, b: Tensor, is_lower: bool) -> Tensor:
+    is_singular = reductions.any(diagonal(a, 0, -2, -1) == 0, -1)[..., None, None]
+    return where(is_singular, math.nan, factorizations.substitute(a, b, is_lower))
+
+
 def _rounding(x: Tensor) -> float:
     """The ratio to the largest singular value below which a singular value is rounding error."""
     return max(x.shape[-2:]) * float(np.finfo(x.dtype).eps)
@@ -76,12 +82,12 @@ def cholesky(x: Tensor, upper: bool = False) -> Tensor:
 
 @_on_matrices()
 def cholesky_inverse(x: Tensor, upper: bool = False) -> Tensor:
-    """The inverse of the matrix whose Cholesky factor is `x`. A host op.
+    """The inverse of the matrix whose Cholesky factor is `x`.
 
     Only the lower triangle of `x` is read, or the upper one if `upper`.
     """
-    root = factorizations.inv(triu(x) if upper else transposed(tril(x)))
-    return root @ transposed(root)
+    root = _substitute(x, broadcast_to(eye(x.shape[-1], dtype=x.dtype), x.shape), not upper)
+    return root @ transposed(root) if upper else transposed(root) @ root
 
 
 @_on_matrices()
@@ -203,18 +209,12 @@ def solve(a: Any, b: Any) -> Tensor:
 
 @fused
 def solve_triangular(a: Any, b: Any, lower: bool = False) -> Tensor:
-    """The `x` with `a @ x == b` for a triangular `a`, with shapes as in `solve`. A host op.
+    """The `x` with `a @ x == b` for a triangular `a`, with shapes as in `solve`.
 
-    Only the upper triangle of `a` is read, or the lower one if `lower`.
+    Only the upper triangle of `a` is read, or the lower one if `lower`. A zero on the diagonal
+    gives NaN.
     """
-
-    def substitute(a: Tensor, b: Tensor) -> Tensor:
-        # Elimination leaves an upper triangle as it is, and a lower one is that turned around.
-        if lower:
-            return flip(factorizations.solve(triu(flip(a, (-2, -1))), flip(b, -2)), -2)
-        return factorizations.solve(triu(a), b)
-
-    return _system("solve_triangular", a, b, substitute)
+    return _system("solve_triangular", a, b, lambda a, b: _substitute(a, b, bool(lower)))
 
 
 @fused

@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from gingham.graph import dtypes
+from gingham.graph.sorting import LONGEST_COMPARED_PAIRWISE, Search
 from gingham.ops import host, reductions
 from gingham.ops.arguments import along
 from gingham.ops.creation import full, positions, zeros
@@ -14,12 +13,13 @@ from gingham.ops.elementwise import minimum
 from gingham.ops.floats import isnan
 from gingham.ops.gathering import gather
 from gingham.ops.shapes import flip, moveaxis, ravel
-from gingham.ops.sorting import LONGEST_COMPARED_PAIRWISE, argsort, sort, sort_keys
+from gingham.ops.sorting import argsort, sort, sort_keys
 from gingham.ops.updates import put_rows
+from gingham.tracing import dispatch
 from gingham.tracing.compiled import fused
 from gingham.tracing.control import scan
 from gingham.tracing.conversion import as_tensor, promoted
-from gingham.tracing.operators import less, less_equal, where
+from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
 
 __all__ = ["digitize", "isin", "nonzero", "searchsorted", "unique"]
@@ -31,22 +31,17 @@ def searchsorted(sorted_sequence: Any, values: Any, side: str = "left") -> Tenso
 
     Among equal elements, `side` picks the "left" or the "right" end. NaN sorts last.
     """
-    known, sought = map(sort_keys, promoted(sorted_sequence, values))
+    known, sought = promoted(sorted_sequence, values)
     if known.ndim != 1:
         raise ValueError(f"searchsorted only supports 1-D sorted sequences, not {known.shape}.")
+    return search_rows(known, ravel(sought), side).reshape(sought.shape)
+
+
+def search_rows(known: Tensor, sought: Tensor, side: str) -> Tensor:
+    """`searchsorted` of each row of `sought` in its own row of `known`, which has its dtype."""
     if side not in ("left", "right"):
         raise ValueError(f"searchsorted: the side is 'left' or 'right', not {side!r}.")
-    is_before = less if side == "left" else less_equal
-    size = len(known)
-    if size <= LONGEST_COMPARED_PAIRWISE:
-        return reductions.sum(is_before(known.reshape(size, *[1] * sought.ndim), sought), 0)
-
-    def bisect(passed: Tensor, leap: Tensor) -> tuple[Tensor, None]:
-        further = passed + minimum(leap, size - passed)
-        return where(is_before(gather(known, [further - 1]), sought), further, passed), None
-
-    leaps = 1 << np.arange(size.bit_length(), dtype=np.int32)[::-1]
-    return as_tensor(scan(bisect, zeros(sought.shape, dtypes.INT32), leaps)[0])
+    return dispatch.build(Search(side == "right").unpack, sort_keys(known), sort_keys(sought))[0]
 
 
 @fused

@@ -11,9 +11,9 @@ from gingham.ops import reductions
 from gingham.ops.arguments import as_floats, axes_of, on_floats, widened
 from gingham.ops.elementwise import ceil, floor, round, sqrt
 from gingham.ops.floats import isnan
-from gingham.ops.gathering import gather, gather_along
+from gingham.ops.gathering import gather_along
 from gingham.ops.shapes import moveaxis
-from gingham.ops.sorting import sort
+from gingham.ops.sorting import argsort
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import as_tensor, promoted
 from gingham.tracing.operators import where
@@ -61,12 +61,19 @@ def quantile(
     "nearest" takes the lower one, where NumPy takes the even index. The result is NaN where the
     data has a NaN, or `q` is out of range.
     """
-    value, ordered, share, shape = _order_statistics("quantile", x, q, axis, method, keepdims)
-    place = _snapped(share * (len(ordered) - 1))
-    low, high = (gather(ordered, [to(place).astype(np.int32)]) for to in (floor, ceil))
-    result = _METHODS[method](low, high, (place - floor(place))[..., None])
-    is_defined = ((share >= 0) & (share <= 1))[..., None] & ~isnan(ordered[-1])
-    return where(is_defined, result, math.nan).reshape(shape).astype(value.dtype)
+    value, rows, share, shape = _slices("quantile", x, q, axis, method, keepdims)
+    place = _snapped(share * (rows.shape[1] - 1))
+    is_defined = (share >= 0) & (share <= 1) & ~reductions.any(isnan(rows), 1, keepdims=True)
+    result = where(is_defined, _order_statistics(rows, place, method), math.nan)
+    return result.T.reshape(shape).astype(value.dtype)
+
+
+def _order_statistics(rows: Tensor, places: Tensor, method: str) -> Tensor:
+    """What each row would hold at `places`, which may be fractions, if it were sorted."""
+    order = argsort(rows)
+    ranks = (to(places).astype(np.int32) for to in (floor, ceil))
+    low, high = (gather_along(rows, gather_along(order, rank, 1), 1) for rank in ranks)
+    return _METHODS[method](low, high, places - floor(places))
 
 
 def _snapped(place: Tensor) -> Tensor:
@@ -75,10 +82,10 @@ def _snapped(place: Tensor) -> Tensor:
     return where(abs(place - round(place)) <= slack * place, round(place), place)
 
 
-def _order_statistics(
+def _slices(
     op: str, x: Any, q: Any, axis: Any, method: str, keepdims: bool
 ) -> tuple[Tensor, Tensor, Tensor, Shape]:
-    """A quantile's inputs: `x` as floats, its slices as sorted columns, `q`, the result's shape."""
+    """A quantile's inputs: `x` as floats, its slices as rows, `q` as a row, the result's shape."""
     if method not in _METHODS:
         raise ValueError(f"{op}: the method is one of {', '.join(_METHODS)}; not {method!r}.")
     value = as_floats(x)
@@ -86,12 +93,10 @@ def _order_statistics(
     size = math.prod(value.shape[n] for n in axes)
     if not size:
         raise ValueError(f"{op}: axis {axis} of shape {value.shape} is empty.")
-    ordered = sort(
-        moveaxis(widened(value), axes, range(len(axes))).reshape(size, value.size // size), 0
-    )
-    share = as_tensor(q, ordered.dtype)
+    rows = moveaxis(widened(value), axes, range(-len(axes), 0)).reshape(value.size // size, size)
+    share = as_tensor(q, rows.dtype)
     kept = [1 if n in axes else s for n, s in enumerate(value.shape) if keepdims or n not in axes]
-    return value, ordered, share, (*share.shape, *kept)
+    return value, rows, share.reshape(1, share.size), (*share.shape, *kept)
 
 
 @fused
@@ -137,14 +142,12 @@ def nanquantile(
     x: Any, q: Any, axis: Any = None, method: str = "linear", keepdims: bool = False
 ) -> Tensor:
     """`quantile` of the elements that are not NaN. "nearest" rounds a tie to the even index."""
-    value, ordered, share, shape = _order_statistics("nanquantile", x, q, axis, method, keepdims)
-    shares = share.reshape(share.size, 1)
-    place = _snapped(shares * (reductions.sum(~isnan(ordered), 0) - 1))  # NaN is sorted last
-    place = round(place) if method == "nearest" else place
-    low, high = (gather_along(ordered, to(place).astype(np.int32), 0) for to in (floor, ceil))
-    result = _METHODS[method](low, high, place - floor(place))
-    is_defined = (shares >= 0) & (shares <= 1) & ~isnan(ordered[0])
-    return where(is_defined, result, math.nan).reshape(shape).astype(value.dtype)
+    value, rows, share, shape = _slices("nanquantile", x, q, axis, method, keepdims)
+    count = reductions.sum(~isnan(rows), 1, keepdims=True)
+    place = _snapped(share * (count - 1))  # NaN is sorted last
+    result = _order_statistics(rows, round(place) if method == "nearest" else place, method)
+    is_defined = (share >= 0) & (share <= 1) & (count > 0)
+    return where(is_defined, result, math.nan).T.reshape(shape).astype(value.dtype)
 
 
 @on_floats
