@@ -31,8 +31,8 @@ def variant(device, facts=None, **limits):
     twin.limits = replace(twin.limits, **limits)
     pool, take = twin.session.pool, twin.session.pool.take
 
-    def poisoned(sizes):
-        blocks = take(sizes)
+    def poisoned(*arguments):
+        blocks = take(*arguments)
         for x in blocks:
             pool.queue.write(x.buffer, np.full(x.size, 255, np.uint8))
         return blocks
@@ -108,6 +108,23 @@ def halves(x, y):
     return (x * y + x).astype("float32"), x - y
 
 
+def narrow_products(a, b):
+    """Each side narrow by itself, and then both."""
+    wide = a.astype("float16").astype("float32") @ b, a @ b.astype("int8").astype("float32")
+    return wide, with_gradients(ops.matmul)(a.astype("bfloat16"), b.astype("bfloat16"))
+
+
+def planes(x, y):
+    """Its rows have two axes, and its sums are a result too, so its stages meet in a buffer."""
+    sums = ops.sum(x, (1, 2), keepdims=True)
+    return x * y - sums, sums
+
+
+def segments(x, ids):
+    ids = ids.astype("int32")
+    return ops.segment_sum(x, ids, 2), ops.segment_max(x, ids * ops.arange(len(ids)) // 9, 50)
+
+
 CASES = {
     "product": (lambda a, b, c: ops.maximum(a @ b + c, 0), [(70, 64), (64, 36), (36,)]),
     "odd product": (with_gradients(lambda a, b: a @ b), [(19, 21), (21, 13)]),
@@ -131,10 +148,18 @@ CASES = {
     ),
     "pooling": (with_gradients(lambda x: ops.nn.max_pool(x, 2)), [(2, 6, 6, 5)]),
     "softmax": (lambda x: ops.nn.softmax(x), [(67, 130)]),
+    "long rows": (lambda x, y: ops.nn.log_softmax(x * y), [(3, 1100), (1100,)]),
+    "planes": (planes, [(5, 6, 7), (7,)]),
     "layer norm": (with_gradients(layer_norm), [(5, 19)]),
     "sums": (lambda x: [ops.sum(x, 0), ops.max(x, 1), ops.sum(x * x)], [(530, 35)]),
     "elementwise": (lambda x, y: x * y + x, [(24, 256), (256,)]),
     "embedding": (embedding, [(6, 5), (40,)]),
+    "segments": (segments, [(300, 3), (300,)]),
+    "one row": (
+        lambda x, w: (x @ w, w @ x, x.astype("float16") @ w.astype("float16")),
+        [(96,), (96, 96)],
+    ),
+    "narrow products": (narrow_products, [(20, 24), (24, 18)]),
     "recurrence": (recurrence, [(5, 5), (3, 2, 5)]),
     "halves": (halves, [(33,), (33,)]),
 }
@@ -152,7 +177,9 @@ def check(device, name):
     results = run_plan(device, plan, arrays)
     for result, expected in zip(results, graph.evaluate(*arrays), strict=True):
         error = 1e-4 if name == "winograd" else 1e-6
-        np.testing.assert_allclose(result, expected, rtol=1e-5, atol=error, err_msg=name)
+        np.testing.assert_allclose(
+            result.astype("f4"), expected.astype("f4"), rtol=1e-5, atol=error, err_msg=name
+        )
     return {dispatch.choose(x.kernel, device.limits) for x in plan.launches}
 
 

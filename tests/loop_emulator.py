@@ -7,7 +7,7 @@ from gpu_cases import GPUS
 from plan_emulator import Emulator
 
 from gingham.compiler.kernel.ir import VECTOR
-from gingham.compiler.loops.interpret import Argument, interpret
+from gingham.compiler.loops.interpret import Argument, Traffic, interpret
 from gingham.compiler.pipeline import make_plan
 from gingham.compiler.plan.instances import Instance
 from gingham.compiler.schedule.cpu.machine import describe
@@ -37,7 +37,7 @@ class Interpreted(Emulator):
         else:
             self.limits = Limits(**GPUS[kind] | changes)
             super().__init__(GpuTarget.of(self.limits))
-        self._tamper = tamper
+        self._tamper, self.traffic = tamper, Traffic()
 
     def compile_sized(self, graph, donations, is_eager):
         plan = make_plan(graph, donations, self.target)
@@ -68,7 +68,7 @@ class Interpreted(Emulator):
         unaligned = [
             n
             for n, (cells, offset) in enumerate(arguments)
-            if (cells.ctypes.data // 4 + offset) % VECTOR
+            if (cells.ctypes.data // kernel.buffers[n].itemsize + offset) % VECTOR
         ]
         function, dispatches = self._scheduled(kernel, unaligned)
         sizes = {x: self.value(n) for x, n in function.arguments.items()}
@@ -79,4 +79,4 @@ class Interpreted(Emulator):
         ]
         for start, groups in dispatches():
             if groups:
-                interpret(self._tamper(function), given, groups, start)
+                interpret(self._tamper(function), given, groups, start, self.traffic)

@@ -37,7 +37,7 @@ def check(device, name):
     arrays = [random.integers(-2, 3, shape).astype("f4") for shape in shapes]
     graph = gpu_cases.graph_of(function, *arrays)
     for result, expected in zip(run(device, graph, arrays), graph.evaluate(*arrays), strict=True):
-        np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-4)
+        np.testing.assert_allclose(result.astype("f4"), expected.astype("f4"), rtol=1e-5, atol=1e-4)
 
 
 def interpreted(kind, tamper=lambda function: function):
@@ -99,7 +99,7 @@ FAULTS = {
         "was read by",
     ),
     "no fence on buffers": (
-        "layer norm",
+        "planes",
         changing(is_barrier, lambda x: [ir.Barrier()], slice(None)),
         "no barrier between",
     ),

@@ -56,6 +56,10 @@ def devices(as_json: bool) -> None:
     width = max(len(row[0]) for row in rows)
     for id, kind, memory, name in rows:
         say(f"{id:<{width}}  {kind:<8}  {memory:>10}  {name}")
+    if features := [f"  {x['id']}: {line}" for x in usable for line in _sentences(x)]:
+        say("\nSubgroups and matrix units")
+    for line in features:
+        say(line)
     if choice.unusable():
         say("\nNot usable")
     for name, reason in choice.unusable():
@@ -84,6 +88,7 @@ def _entries() -> list[dict[str, Any]]:
             "same_card_as": main and main.id,
             "driver": device.driver if isinstance(device, DrivenDevice) else None,
             "problem": verdict and verdict.problem,
+            **_features(device),
         }
 
     cpu, *others = [entry(x) for x in choice.devices() if x.kind != "gpu"]
@@ -92,6 +97,38 @@ def _entries() -> list[dict[str, Any]]:
         hardware.append(entry(main, f"gpu:{n}"))
         hardware += [entry(x, f"gpu:{n}", main) for x in card if x is not main]
     return [cpu, *hardware, *others]
+
+
+def _features(device: Device) -> dict[str, Any]:
+    """A hardware GPU's subgroups and matrix unit. Each is tried now, unless it has been before."""
+    from gingham.backends.gpu.device import GpuDevice
+
+    if not (isinstance(device, GpuDevice) and device.kind == "gpu"):
+        return {"subgroups": None, "matrix_unit": None}
+    subgroups, unit = device.verdicts["subgroups"], device.verdicts["matrix_unit"]
+    sizes = {"size": device.limits.subgroups and device.limits.subgroups.size}
+    name = next((x.name for x in device.offered_matrix_units), None)
+    return {
+        "subgroups": sizes | {"problem": subgroups.problem} if device.offered_subgroups else None,
+        "matrix_unit": name and {"name": name, "speedup": unit.speedup, "problem": unit.problem},
+    }
+
+
+def _sentences(entry: dict[str, Any]) -> Iterator[str]:
+    if entry["kind"] != "gpu":
+        return
+    match entry["subgroups"]:
+        case {"problem": str(problem)}:
+            yield f"uses no subgroups: {problem}"
+        case {"size": size}:
+            yield f"uses subgroups of {size}"
+    match entry["matrix_unit"]:
+        case {"name": name, "problem": str(problem)}:
+            yield f"uses the plain kernel for 16-bit products, and not {name}: {problem}"
+        case {"name": name, "speedup": speedup}:
+            yield f"uses {name} for 16-bit products: {speedup:.1f} times the plain kernel's speed"
+        case None:
+            yield "has no matrix unit that this driver can reach"
 
 
 def _row(entry: dict[str, Any]) -> tuple[str, str, str, str]:

@@ -16,6 +16,12 @@ from gingham import settings
 from gingham.compiler.kernel.ir import AnyKernel
 from gingham.compiler.legalise.factoring import factor_broadcasts
 from gingham.compiler.legalise.narrow_floats import lower_narrow_floats
+<<<<<<< Updated upstream
+=======
+from gingham.compiler.legalise.operands import widen_operands
+from gingham.compiler.legalise.packing import pack_operands
+from gingham.compiler.legalise.scatters import sort_scatters
+>>>>>>> Stashed changes
 from gingham.compiler.legalise.split_k import split_reductions
 from gingham.compiler.legalise.weights import pack_activations, pack_weights
 from gingham.compiler.legalise.winograd import use_winograd
@@ -29,6 +35,7 @@ from gingham.compiler.passes.padding import frame_padded
 from gingham.compiler.passes.scans import tighten_scans
 from gingham.compiler.passes.simplify import simplify
 from gingham.compiler.passes.totals import pass_totals
+from gingham.compiler.passes.widening import keep_operands_narrow
 from gingham.compiler.plan.invariants import hoist_invariants
 from gingham.compiler.plan.lowering import lower
 from gingham.compiler.plan.prologue import split_prologue, with_weights
@@ -40,17 +47,19 @@ from gingham.graph.node import Graph
 
 GRAPH_PASSES: list[Callable[..., Graph]] = [
     simplify,
-    expand_composites,  # the only one that differs by target
+    expand_composites,
     pass_totals,
     merge_terms,
     tighten_scans,
     normalise,
     sink_gathers,
+    keep_operands_narrow,
     simplify,  # again: a GEMM and its gradient now share a padded copy
     frame_padded,
 ]
 # `lower` chooses what to materialise, writes a kernel for each such value, fuses and orders them.
 PLAN_PASSES = [
+    widen_operands,
     factor_broadcasts,
     slice_huge_tensors,
     lower_narrow_floats,
@@ -58,7 +67,11 @@ PLAN_PASSES = [
     use_winograd,
     pack_weights,  # and activations again: Winograd's form has a GEMM of its own
     split_reductions,
+<<<<<<< Updated upstream
     split_prologue,
+=======
+    sort_scatters,
+>>>>>>> Stashed changes
     hoist_invariants,
     fuse_rows,
 ]
@@ -77,8 +90,12 @@ def make_plan(graph: Graph, donations: Mapping[int, int], target: Target) -> Pla
 
 def _run_graph_passes(graph: Graph, target: Target) -> Graph:
     _show("trace", graph)
+    by_target: dict[object, list[object]] = {
+        expand_composites: [target.expand],
+        keep_operands_narrow: [target.narrow_operands],
+    }
     for run in GRAPH_PASSES:
-        graph, before = run(graph, target.expand) if run is expand_composites else run(graph), graph
+        graph, before = run(graph, *by_target.get(run, [])), graph
         _show(run.__name__, graph, before)
     return graph
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from gingham.compiler.kernel.ir import Gemm, Kernel, Load
+from gingham.compiler.kernel.ir import Gemm, Kernel, Load, StagedKernel
+from gingham.compiler.kernel.routine import Routine
 from gingham.graph.composite import Composite
 from gingham.graph.dtypes import DType
 from gingham.graph.node import Node
 
 FEWEST_BUFFERS = 4  # of one kernel, that fusion can keep to
+
+# A routine and a name for each of its buffers, or a kernel, which names its own.
+Named: TypeAlias = tuple[Kernel | Routine, tuple[Hashable, ...]]
 
 
 class Packing(NamedTuple):
@@ -41,6 +45,7 @@ class Target:
     # Whether code rounds alike in every kernel. A driver's compiler may not, whatever we ask.
     repeats_bits: bool = False
     narrow_floats: frozenset[DType] = frozenset()  # that it converts to and from float32 itself
+    narrow_operands: frozenset[DType] = frozenset()  # that its GEMMs convert as they load them
     has_half_arithmetic: bool = False
     winograd_saving: float = math.inf  # multiplications as dear as a float stored and read
     winograd_floats: int = 1 << 20  # that the transformed operands should hold at a time
@@ -67,6 +72,18 @@ class Target:
     def terms_per_split(self, kernel: Kernel) -> int | None:
         """The length of the parts to split a reduction into, or None to leave it whole."""
         return None
+
+    def has_matrix_unit_for(self, kernel: Kernel) -> bool:
+        """Whether a GEMM is quick only while its operands stay as narrow as they are."""
+        return False
+
+    def parallel_scatter(self, kernel: Kernel) -> Sequence[Named] | None:
+        """What to run in a scatter's place, or None to apply its updates in order."""
+        return None
+
+    def holds_rows(self, kernel: StagedKernel) -> bool:
+        """Whether all that passes between the stages can stay in registers."""
+        return False
 
     def row_bytes(self, stages: Sequence[Kernel], row_count: int) -> int | None:
         """The local memory for each row of these stages, or None if they must not be fused.

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from gingham import settings
@@ -18,6 +17,7 @@ from gingham.backends.driven import DrivenDevice
 from gingham.runtime.cards import Card
 from gingham.support import child
 from gingham.support.disk_cache import DiskCache
+from gingham.support.version import installed_version
 
 PATIENCE = 10.0  # seconds for which the self-test may stand still
 LONGEST = 240.0  # seconds in all: a software driver can take minutes to build its kernels
@@ -138,15 +138,5 @@ def examine(device: Device, is_timed: bool) -> Verdict:
 def key(device: Device) -> str:
     """The cache key of a device under one version of its driver, the same in every process."""
     if isinstance(device, DrivenDevice):
-        return ascii((_version(), *device.identity, *device.revision))
-    return ascii((_version(), device.id, device.name, settings.threads()))
-
-
-@cache
-def _version() -> str:
-    from importlib import metadata  # slow to import
-
-    try:
-        return metadata.version("gingham")
-    except metadata.PackageNotFoundError:
-        return "unknown"
+        return ascii((installed_version(), *device.identity, *device.revision))
+    return ascii((installed_version(), device.id, device.name, settings.threads()))

@@ -31,8 +31,8 @@ def checking(**settings):
 def test_it_reports_nothing_on_any_schedule(gpu, group_size):
     done = python(TESTS / "gpu_cases.py", gpu, variables=checking(max_wgsize=group_size))
     assert reports(done) == []
-    kinds = ["tiles of", "a thread for each", "stages with", "a scatter"]
-    kinds += ["terms staged", "for each row", "for each column"] * (
+    kinds = ["tiles of", "a thread for each", "stages with", "a scatter", "a routine"]
+    kinds += ["terms staged", "for each row", "for each column", "in the registers"] * (
         gpu != "mali" and group_size > 1
     )
     assert [kind for kind in kinds if kind not in done.stdout] == []
@@ -42,7 +42,7 @@ def test_it_reports_nothing_on_any_schedule(gpu, group_size):
     ("case", "right", "wrong", "report"),
     [
         ("product", "barrier(CLK_LOCAL_MEM_FENCE);", "", "data race at local"),
-        ("layer norm", " | CLK_GLOBAL_MEM_FENCE", "", "data race at global"),
+        ("planes", " | CLK_GLOBAL_MEM_FENCE", "", "data race at global"),
         ("elementwise", "b0[o0 + ", "b0[o0 + 256 + ", "Invalid read"),
     ],
 )

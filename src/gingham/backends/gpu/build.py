@@ -29,6 +29,10 @@ BATCH = 32  # shaders built at a go: each build may have a fixed cost, but progr
 KEPT_PROGRAMS = 256  # of those that serve any shape, after their last use
 
 
+class BuildError(DeviceError):
+    """The driver has refused a kernel."""
+
+
 class Request(NamedTuple):
     """A kernel to be built, with all that decides its code."""
 
@@ -157,7 +161,7 @@ class Builder(ABC):
             saved = f"Its source is in {path}."
         except OSError as problem:
             saved = f"Its source could not be saved ({problem}); GINGHAM_DEBUG=3 prints it."
-        return DeviceError(
+        return BuildError(
             f"The driver of {self._queue.id}, {self._queue.driver}, cannot build a kernel"
             f"{request.origin and f' of {request.origin}'}. {saved} Update the driver, or use the "
             f"cpu device. The driver's log:\n{error}"

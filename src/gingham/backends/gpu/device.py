@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 from gingham.backends.device import Executable, Storage
 from gingham.backends.driven import DrivenDevice
+from gingham.backends.gpu import features
 from gingham.backends.gpu.session import Session
+from gingham.compiler.loops.subgroups import MatrixUnit, Subgroups
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.graph.dtypes import Array
 from gingham.graph.node import Graph
@@ -18,18 +23,33 @@ _opening = Lock()
 
 
 class GpuDevice(DrivenDevice):
-    limits: Limits
+    plain_limits: Limits  # with none of the features that need a trial
+    offered_subgroups: Sequence[Subgroups] = ()  # the best first
+    offered_matrix_units: Sequence[MatrixUnit] = ()
     _session: Session | None = None
 
     @abstractmethod
-    def open(self) -> Session:
+    def open(self, limits: Limits) -> Session:
         """Load the driver and open the device."""
+
+    @cached_property
+    def verdicts(self) -> dict[str, features.Verdict]:
+        """Those of its trials, by the field of `Limits` that each decides."""
+        return {
+            "subgroups": features.verdict(self, self.offered_subgroups),
+            "matrix_unit": features.verdict(self, self.offered_matrix_units),
+        }
+
+    @cached_property
+    def limits(self) -> Limits:
+        proven: dict[str, Any] = {name: x.feature for name, x in self.verdicts.items()}
+        return replace(self.plain_limits, **proven)
 
     @property
     def session(self) -> Session:
         if self._session is None:
             with _opening:
-                self._session = self._session or self.open()
+                self._session = self._session or self.open(self.limits)
         return self._session
 
     def upload(self, array: Array) -> Storage:

@@ -5,25 +5,28 @@ from __future__ import annotations
 from functools import cache
 
 from gingham.backends.driven import Unusable
+from gingham.backends.gpu import proving
 from gingham.backends.gpu.device import GpuDevice
 from gingham.backends.gpu.session import Session
 from gingham.backends.opencl import drivers
 from gingham.backends.opencl.facts import Facts
+from gingham.compiler.schedule.gpu.limits import Limits
 
 
 class OpenCLDevice(GpuDevice):
     def __init__(self, id: str, facts: Facts) -> None:
-        self.id, self.facts, self.limits = id, facts, facts.limits
+        self.id, self.facts, self.plain_limits = id, facts, facts.limits
+        self.offered_subgroups, self.offered_matrix_units = facts.subgroups, facts.matrix_units
         self.name, self.kind, self.memory = facts.board_name or facts.name, facts.kind, facts.memory
         self.identity, self.is_integrated = facts.lasting_identity, facts.is_integrated
         self.driver, self.revision, self.chip = facts.driver, facts.identity, facts.name
 
-    def open(self) -> Session:
+    def open(self, limits: Limits) -> Session:
         # Imported only now, since they load pyopencl.
         from gingham.backends.opencl.build import OpenCLBuilder
         from gingham.backends.opencl.queue import OpenCLQueue
 
-        return Session(self, self.limits, OpenCLQueue(self.id, self.facts), OpenCLBuilder)
+        return Session(self, limits, OpenCLQueue(self.id, self.facts), OpenCLBuilder)
 
 
 @cache
@@ -35,3 +38,7 @@ def devices() -> list[OpenCLDevice]:
 
 def unusable() -> list[Unusable]:
     return drivers.survey().unusable
+
+
+if __name__ == "__main__":
+    proving.main(devices())

@@ -9,6 +9,8 @@ from typing import TypeAlias
 from gingham.backends.device import Kind
 from gingham.backends.driven import Identity
 from gingham.compiler.integers import power_below
+from gingham.compiler.loops import subgroups
+from gingham.compiler.loops.subgroups import MatrixUnit, Subgroups
 from gingham.compiler.schedule.gpu.limits import Limits
 
 Address: TypeAlias = tuple[str, str, str, int]
@@ -46,6 +48,9 @@ class Facts:
     product_id: int = 0
     bus: str = ""
     measured_units: int = 0  # unless it `counts_its_units`
+    subgroup_extensions: str = ""  # with spaces between them
+    compute_capability: int = 0  # NVIDIA's, such as 86
+    least_subgroup: int = 0  # Intel's
 
     @property
     def address(self) -> Address:
@@ -104,6 +109,32 @@ class Facts:
     @property
     def _maker(self) -> str:
         return f"{self.vendor} {self.name}".lower() if self.kind == "gpu" else ""
+
+    @property
+    def subgroups(self) -> list[Subgroups]:
+        """Those that it may have, the best first."""
+        extensions = self.subgroup_extensions.split()
+        if self.compute_capability >= 30:
+            return [Subgroups(32, "ptx")]
+        if re.match(r"gfx\d", self.name):
+            return [Subgroups(32, "amdgcn")]
+        if "cl_intel_subgroups" in extensions and self.least_subgroup:
+            return [Subgroups(16, "intel")]
+        has_them = "cl_khr_subgroup_shuffle" in extensions
+        return subgroups.of_unknown_size(is_intel="intel" in self._maker) if has_them else []
+
+    @property
+    def matrix_units(self) -> list[MatrixUnit]:
+        """The one that it may have."""
+        if self.compute_capability >= 75:
+            return [subgroups.AMPERE if self.compute_capability >= 80 else subgroups.TURING]
+        if found := re.match(r"gfx1(1|20)", self.name):
+            return [subgroups.RDNA3 if found[1] == "1" else subgroups.RDNA4]
+        if "cl_intel_subgroup_matrix_multiply_accumulate" in self.subgroup_extensions.split():
+            return [
+                x for x in (subgroups.XMX8, subgroups.XMX16) if x.threads == self.least_subgroup
+            ]
+        return []
 
     @property
     def limits(self) -> Limits:

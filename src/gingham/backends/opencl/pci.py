@@ -1,4 +1,4 @@
-"""A device's PCI slot, PCI numbers and retail name, from its vendor's OpenCL extensions.
+"""A device's PCI slot, PCI numbers, retail name and generation, from its maker's extensions.
 
 pyopencl passes on only the queries that it knows, so these go straight to the loader.
 """
@@ -17,6 +17,7 @@ import pyopencl as cl
 _BUS_INFO_KHR, _ID_INTEL = 0x410F, 0x4251
 _PCIE_ID_AMD, _TOPOLOGY_AMD, _BOARD_NAME_AMD = 0x4034, 0x4037, 0x4038
 _BUS_NV, _SLOT_NV, _DOMAIN_NV = 0x4008, 0x4009, 0x400A
+_MAJOR_NV, _MINOR_NV, _SUBGROUP_SIZES_INTEL = 0x4000, 0x4001, 0x4108
 _AMD, _NVIDIA = "cl_amd_device_attribute_query", "cl_nv_device_attribute_query"
 _INTEL = "cl_intel_device_attribute_query"
 
@@ -53,6 +54,18 @@ def product_id(device: cl.Device) -> int:
 def board_name(device: cl.Device) -> str:
     """An AMD card's retail name. The device itself is named after its chip."""
     return _ask(device, _AMD, _BOARD_NAME_AMD, 256).split(b"\0")[0].decode(errors="replace").strip()
+
+
+def compute_capability(device: cl.Device) -> int:
+    """NVIDIA's number for a card's generation, such as 86, or else 0."""
+    version = _numbers(device, _NVIDIA, _MAJOR_NV) + _numbers(device, _NVIDIA, _MINOR_NV)
+    return 10 * version[0] + version[-1] if version else 0
+
+
+def least_subgroup(device: cl.Device) -> int:
+    """The smallest subgroup that a kernel can ask Intel's driver for, or else 0."""
+    sizes = _numbers(device, "cl_intel_required_subgroup_size", _SUBGROUP_SIZES_INTEL, "8N")
+    return min(filter(None, sizes), default=0)
 
 
 def _numbers(device: cl.Device, extension: str, query: int, layout: str = "I") -> tuple[int, ...]:

@@ -84,6 +84,9 @@ def _facts(device: cl.Device, address: Address) -> Facts:
         vendor_id=pci.vendor_id(device),
         product_id=pci.product_id(device),
         bus=pci.bus(device),
+        subgroup_extensions=" ".join(x for x in device.extensions.split() if "subgroup" in x),
+        compute_capability=pci.compute_capability(device),
+        least_subgroup=pci.least_subgroup(device),
     )
 
 

@@ -6,26 +6,29 @@ from functools import cache
 
 from gingham import settings
 from gingham.backends.driven import Unusable
+from gingham.backends.gpu import proving
 from gingham.backends.gpu.device import GpuDevice
 from gingham.backends.gpu.session import Session
 from gingham.backends.webgpu import adapters
 from gingham.backends.webgpu.facts import Facts
+from gingham.compiler.schedule.gpu.limits import Limits
 
 
 class WebGPUDevice(GpuDevice):
     def __init__(self, id: str, facts: Facts) -> None:
-        self.id, self.facts, self.limits = id, facts, facts.limits
+        self.id, self.facts, self.plain_limits = id, facts, facts.limits
+        self.offered_subgroups = facts.subgroups
         self.name, self.kind, self.memory = facts.name, facts.kind, facts.memory
         self.identity = facts.identity
         self.driver, self.revision = facts.driver, facts.revision
         self.is_integrated = facts.is_integrated
 
-    def open(self) -> Session:
+    def open(self, limits: Limits) -> Session:
         # Imported only now, since they load wgpu.
         from gingham.backends.webgpu.build import WebGPUBuilder
         from gingham.backends.webgpu.queue import WebGPUQueue
 
-        return Session(self, self.limits, WebGPUQueue(self.id, self.facts), WebGPUBuilder)
+        return Session(self, limits, WebGPUQueue(self.id, self.facts), WebGPUBuilder)
 
 
 @cache
@@ -38,3 +41,7 @@ def devices() -> list[WebGPUDevice]:
 
 def unusable() -> list[Unusable]:
     return adapters.survey().unusable
+
+
+if __name__ == "__main__":
+    proving.main(devices())

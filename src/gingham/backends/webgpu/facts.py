@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from gingham.backends.device import Kind
 from gingham.backends.driven import Identity
 from gingham.compiler.integers import power_below
+from gingham.compiler.loops.subgroups import Subgroups, of_unknown_size
 from gingham.compiler.schedule.gpu.limits import Limits
 
 Address: TypeAlias = tuple[str, str, int]  # an adapter's name, driver and twin
@@ -58,6 +59,7 @@ class Facts:
     capacity: Capacity
     wgpu_version: str
     measured_units: int = 0  # of a hardware GPU: WebGPU does not say
+    has_subgroups: bool = False
 
     @property
     def address(self) -> Address:
@@ -85,10 +87,18 @@ class Facts:
         return replace(self, capacity=Capacity(*map(min, self.capacity, most)))
 
     @property
-    def limits(self) -> Limits:
-        is_gpu, capacity = self.kind == "gpu", self.capacity
+    def _maker(self) -> int:
         named = next((id for name, id in _MAKERS.items() if self.name.startswith(name)), 0)
-        maker = (self.vendor_id or named) if is_gpu else 0
+        return (self.vendor_id or named) if self.kind == "gpu" else 0
+
+    @property
+    def subgroups(self) -> list[Subgroups]:
+        """Those that it may have, the best first. wgpu does not give their size."""
+        return of_unknown_size(is_intel=self._maker == _INTEL) if self.has_subgroups else []
+
+    @property
+    def limits(self) -> Limits:
+        is_gpu, capacity, maker = self.kind == "gpu", self.capacity, self._maker
         has_local_memory = is_gpu and maker != _ARM and not (maker == _INTEL and self.is_integrated)
         return Limits(
             units=self.measured_units or os.cpu_count() or 1,

@@ -117,6 +117,7 @@ class Adapter:
         self.vendor_id, self.product_id = info.vendorID, info.deviceID
         self.is_software = info.adapterType == lib.WGPUAdapterType_CPU
         self.is_discrete = info.adapterType == lib.WGPUAdapterType_DiscreteGPU
+        self.has_subgroups = bool(lib.wgpuAdapterHasFeature(handle, lib.WGPUNativeFeature_Subgroup))
         lib.wgpuAdapterInfoFreeMembers(info[0])
 
     def limits(self) -> Handle:
@@ -156,7 +157,10 @@ class Device:
         limits = adapter.limits()  # a device gets only what is asked for
         for field, value in capacity._asdict().items():
             setattr(limits, _LIMITS[field], value)
+        features = ffi.new("WGPUFeatureName[]", [lib.WGPUNativeFeature_Subgroup])
         descriptor = {
+            "requiredFeatureCount": int(adapter.has_subgroups),
+            "requiredFeatures": features,
             "requiredLimits": limits,
             "deviceLostCallbackInfo": self._calling("DeviceLost") | _OUTCOME,
             "uncapturedErrorCallbackInfo": self._calling("UncapturedError"),

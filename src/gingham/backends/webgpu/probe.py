@@ -53,6 +53,7 @@ def _facts(route: Route, adapter: native.Adapter, address: Address) -> Facts:
         memory=own or psutil.virtual_memory().total,
         capacity=adapter.capacity(),
         wgpu_version=wgpu.__version__,
+        has_subgroups=adapter.has_subgroups,
     )
 
 

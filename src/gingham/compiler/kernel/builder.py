@@ -90,6 +90,13 @@ class Code:
             numbers[n] = self.number(instruction) if replacement is None else replacement
         return numbers
 
+    def as_factor(self, kernel: Kernel, operand: Load, element: Load) -> Value:
+        """Loads an element, and converts it as the GEMM does its operand."""
+        factor, loaded = kernel.factor(operand), self.number(element)
+        needed = kernel.needed_for([factor])
+        numbers = self.copy(kernel, needed, {}, lambda _, x: loaded if x == operand else None)
+        return Value(self, numbers[factor])
+
 
 def _moved(x: Instruction, numbers: Mapping[int, int], indices: Substitution) -> Instruction:
     match x:

@@ -129,7 +129,10 @@ def expression(instruction: Instruction | Store) -> Affine | None:
 
 
 class Gemm(NamedTuple):
-    """A kernel seen as a GEMM (see `compiler/gemm.py`): its operands, its sum and its indices."""
+    """A kernel seen as a GEMM (see `compiler/gemm.py`): its operands, its sum and its indices.
+
+    An operand is float32, or is narrow and converted: see `Kernel.factor`.
+    """
 
     a: Load
     b: Load
@@ -289,13 +292,25 @@ class Kernel:
         """The kernel as a GEMM, if it is one."""
         match [self.code[n] for n in self.reductions]:
             case [Reduce("add", (term,), dtype)] if isinstance(x := self.code[term], Apply):
-                factors = [self.code[n] for n in x.operands]
-                loads = [y for y in factors if isinstance(y, Load) and not operands(y)]
+                loads = [y for y in map(self._operand, x.operands) if y]
                 if x.op == "mul" and len(loads) == 2:
                     a, b = loads
                     roles = gemm.roles(range(self.rank), a.offset.indices, b.offset.indices, dtype)
                     return roles and Gemm(a, b, self.reductions[0], *roles)
         return None
+
+    def _operand(self, factor: int) -> Load | None:
+        """The unguarded load that a value is, or the narrow one that it is converted from."""
+        code = [self.code[n] for n in self.needed_for([factor])]
+        match [x for x in code if not isinstance(x, Apply | Const)]:
+            case [Load() as x] if not operands(x) and (len(code) == 1 or x.dtype.itemsize < 4):
+                return x
+        return None
+
+    def factor(self, operand: Load) -> int:
+        """The float32 value that a GEMM multiplies by, where it loads this operand."""
+        (term,) = self.terms
+        return next(n for n in operands(self.code[term]) if self._operand(n) == operand)
 
     def __hash__(self) -> int:
         return self._hash

@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from gingham.compiler.kernel.ir import LARGEST_TENSOR
 from gingham.compiler.passes.normalise import is_gemm
 from gingham.compiler.passes.padding import Framed
+from gingham.compiler.passes.widening import Widen
 from gingham.graph import dtypes, scalar
 from gingham.graph.calls import Call, Result
 from gingham.graph.contraction import Contraction
@@ -39,7 +40,8 @@ def choose_materialised(
     uses: dict[Node, set[Hashable]] = defaultdict(set)
     repeated: set[Node] = set()  # a single use computes each element many times
     for node in reversed(graph.nodes):
-        if node not in stored and not isinstance(node.op, Reshape) and node.size <= LARGEST_TENSOR:
+        is_free = isinstance(node.op, Reshape | Widen)
+        if node not in stored and not is_free and node.size <= LARGEST_TENSOR:
             is_shared = len(uses[node]) > 1
             budget = 1 if node in repeated and node.size > 1 else CHEAP
             if (is_shared or node in repeated) and (
@@ -69,7 +71,7 @@ def _is_reduction(node: Node) -> bool:
 
 def _is_plain_view(node: Node) -> bool:
     if not isinstance(node.op, Contraction) or len(node.inputs) > 1 or _is_reduction(node):
-        return isinstance(node.op, Reshape)
+        return isinstance(node.op, Reshape | Widen)
     return not any(node.op.ranges([node.inputs[0].shape]))
 
 

@@ -12,12 +12,14 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
+from gingham.compiler.kernel.builder import Code
 from gingham.compiler.kernel.ir import Kernel, Load, Reduce, Store
 from gingham.compiler.legalise.split_k import split_epilogue
 from gingham.compiler.plan import launches
 from gingham.compiler.plan.steps import Buffer, Launch, Slot
 from gingham.compiler.target import Target
 from gingham.graph.affine import Affine, each_index, flat_offset
+from gingham.graph.dtypes import FLOAT32
 from gingham.graph.node import Type
 from gingham.graph.sizes import estimating
 
@@ -75,12 +77,18 @@ def _summed_first(
     order = [*kept, *summed]
     extents, box = tuple(kernel.extents[i] for i in order), each_index(len(order))
     shape = extents[: len(kept)]
-    slots["summed"] = Slot(Buffer(Type(shape, operand.dtype)))
+    slots["summed"] = Slot(Buffer(Type(shape, FLOAT32)))
     read = operand._replace(offset=operand.offset.substitute(dict(zip(order, box, strict=True))))
-    store = Store("summed", flat_offset(box[: len(kept)], shape), 1)
-    sums = Kernel(extents, len(kept), (read, Reduce("add", (0,), operand.dtype)), (store,))
+    summing = Code()
+    term = summing.as_factor(kernel, operand, read).number
+    store = Store(
+        "summed",
+        flat_offset(box[: len(kept)], shape),
+        summing.number(Reduce("add", (term,), FLOAT32)),
+    )
+    sums = Kernel(extents, len(kept), tuple(summing.instructions), (store,))
 
-    total = Load("summed", flat_offset([*map(Affine.of, kept)], shape), operand.dtype)
-    code = tuple(total if x == operand else x for x in kernel.code)
+    total = Load("summed", flat_offset([*map(Affine.of, kept)], shape), FLOAT32)
+    code = tuple(total if n == kernel.factor(operand) else x for n, x in enumerate(kernel.code))
     left = tuple(1 if i in summed else n for i, n in enumerate(kernel.extents))
     return sums, replace(kernel, extents=left, code=code)

@@ -46,7 +46,7 @@ def use_winograd(launch: Launch, target: Target) -> list[Step]:
     A loop takes the batch in parts, so that the planes stay near the size that the target wants.
     """
     convolution = as_convolution(launch.flat)
-    if convolution is None:
+    if convolution is None or target.has_matrix_unit_for(launch.flat):
         return [launch]
     whole, most_floats = _Planes(convolution), target.winograd_floats
     if launch.flat.points - math.prod(whole.extents) < target.winograd_saving * whole.floats:
@@ -238,7 +238,8 @@ class _Planes:
 
         def load(*point: int) -> Value:
             indices, exists = self._place(code, point, count)
-            return code.add(_guarded(moved_access(source, {}, indices), exists))
+            element = _guarded(moved_access(source, {}, indices), exists)
+            return code.as_factor(self.kernel, source, element)
 
         planes = transformed(matrix, load)
         stores = [Store(name, self._offset(order, at), x.number) for at, x in planes.items()]

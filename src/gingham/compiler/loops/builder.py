@@ -234,6 +234,11 @@ class Builder:
         self._block.append(ir.Assign(variable, value, declares=True))
         return variable
 
+    def frozen(self, x: Operand) -> Operand:
+        """What a variable holds now, as a value."""
+        lanes = tuple(range(x.width))
+        return self._once(ir.Shuffle, x.dtype, x.width, (x,), (x,), lanes)
+
     def assign(self, variable: Variable, value: Operand) -> None:
         self._block.append(ir.Assign(variable, value))
 

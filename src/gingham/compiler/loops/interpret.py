@@ -178,7 +178,7 @@ class _Machine:
 
         def matrices(operand: ir.Operand, layout: Layout) -> Array:
             self._use(operand, active, x)
-            words = np.where(active, self._whole(operand).data, np.uint32(0))
+            words = np.where(active, self._whole(operand).data, np.uint32(0)).copy()
             held = words.view(x.dtype).astype(FLOAT64).reshape(-1, unit.threads, 2 * operand.width)
             whole, at = np.empty((len(held), *layout.shape)), _everywhere(layout, unit.threads)
             whole[:, *at] = held

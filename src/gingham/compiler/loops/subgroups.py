@@ -21,6 +21,11 @@ class Subgroups(NamedTuple):
     spelling: Spelling = "standard"
 
 
+def of_unknown_size(*, is_intel: bool) -> list[Subgroups]:
+    """The sizes to try. Intel's compilers choose one for each kernel, so only the least is safe."""
+    return [Subgroups(size) for size in ((8,) if is_intel else (32, 16, 8, 4))]
+
+
 class Digit(NamedTuple):
     """A digit of a thread's or an element's number, and how far each step of it moves."""
 

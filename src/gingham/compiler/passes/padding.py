@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from gingham.compiler.passes.widening import Widen
 from gingham.graph.affine import Affine, each_index
 from gingham.graph.calls import Result
 from gingham.graph.contraction import Contraction, view
@@ -35,7 +36,8 @@ class Framed(Primitive):
 
 def frame_padded(graph: Graph) -> Graph:
     windows = [x for x in graph.nodes if isinstance(x.op, Contraction) and x.op.reduced]
-    starts = {x: start for y in windows for x in y.inputs if (start := _padding_start(x))}
+    operands = (x.inputs[0] if isinstance(x.op, Widen) else x for y in windows for x in y.inputs)
+    starts = {x: start for x in operands if (start := _padding_start(x))}
     pads: dict[Node, list[Node]] = defaultdict(list)
     for pad in starts:
         source = alias_root(pad.inputs[0])

@@ -2,7 +2,8 @@
 
 A softmax is four launches: a row's maximum, the exponentials, their sum, the quotients. If each
 work-group takes whole rows through all four, the row is read from memory once, and what passes
-between the stages stays in local memory. A run of tiny launches is the case of a single row.
+between the stages stays in registers or local memory. A run of tiny launches is the case of a
+single row.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from gingham.graph.dtypes import Shape
 from gingham.graph.sizes import estimating, is_always_below, upper_bound
 
 MOST_STAGES = 12
+SHORT_ROW = 4096  # elements, which a GPU's work-group holds in its registers
 
 
 def fuse_rows(plan: Plan, target: Target) -> Plan:
@@ -72,12 +74,16 @@ def _folds_rows(kernel: Kernel) -> bool:
 def _suitable(run: Sequence[Launch], rows: int, policy: RowFusion) -> int:
     """How many of the first launches are about as quick by whole rows as they are alone."""
     near: set[Buffer] = set()
+    has_reduced = False
     for n, launch in enumerate(run):
         kernel = launch.flat
         outputs, work = math.prod(kernel.parallel), kernel.points * len(kernel.code)
         fills_device = rows >= policy.units or work <= rows * policy.unit_work
         is_by_rows = outputs == rows and kernel.reduces_rows and not kernel.gemm
         has_rows = is_by_rows if kernel.serial else outputs % rows == 0
+        # Once a group has reduced a short row, it had better finish it, however few rows there are.
+        has_reduced |= policy.joins_anything and is_by_rows
+        fills_device |= has_reduced and has_rows and kernel.points <= rows * SHORT_ROW
         is_related = not n or any(x.buffer in near for x in launch.slots)
         joins = (rows == 1 or has_rows) if policy.joins_anything else (has_rows and is_related)
         if not (fills_device and joins):
@@ -109,12 +115,18 @@ def _fused(
     if rows > 1 and not all(keeps_to_rows(x, buffer, outer) for x in stages for buffer in passed):
         return None
 
+    private, dtypes = [x for x in passed if own[x] == uses[x]], dict(views)
+    arrays = {
+        x: Local(n, dtypes[x], math.prod(x.type.shape) // rows) for n, x in enumerate(private)
+    }
+    whole = _joined(stages, outer, {**arrays})
+    if target.holds_rows(cast(StagedKernel, whole.kernel)):
+        return whole
     names: dict[Buffer, Hashable] = {}
-    for buffer in (x for x in passed if own[x] == uses[x]):
-        row_size, dtype = math.prod(buffer.type.shape) // rows, dict(views)[buffer]
-        if (size := local_bytes(row_size, dtype.itemsize)) <= room:
-            names[buffer], room = Local(len(names), dtype, row_size), room - size
-    return _joined(stages, outer, names)
+    for buffer, array in arrays.items():
+        if (size := local_bytes(array.row_size, array.dtype.itemsize)) <= room:
+            names[buffer], room = array._replace(number=len(names)), room - size
+    return whole if len(names) == len(arrays) else _joined(stages, outer, names)
 
 
 def local_bytes(elements: int, itemsize: int) -> int:

@@ -12,7 +12,7 @@ from gingham.compiler.loops.subgroups import RDNA4, Digit, Layout, MatrixUnit, S
 from gingham.graph.dtypes import FLOAT16, DType
 
 _PTX_EXCHANGE = """__attribute__((always_inline)) uint ptx_exchange(uint x, uint distance) {
-  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+r"(x) : "r"(distance));
+  __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+r"(x) : "r"(distance));
   return x;
 }"""
 
@@ -59,7 +59,7 @@ def _ptx(unit: MatrixUnit, kind: str) -> list[str]:
     instruction = f"mma.sync.aligned.m16n8k{unit.terms}.row.col.f32.{kind}.{kind}.f32"
     return [
         "float x = c.x, y = c.y, z = c.z, w = c.w;",
-        f'asm volatile("{instruction} {sums}, {left}, {right}, {sums};"',
+        f'__asm__ volatile("{instruction} {sums}, {left}, {right}, {sums};"',
         '  : "+f"(x), "+f"(y), "+f"(z), "+f"(w)',
         "  : " + ", ".join(f'"r"({word})' for word in a + b) + ");",
         "return (float4)(x, y, z, w);",

@@ -16,7 +16,6 @@ from typing import NamedTuple, TypeAlias
 
 from gingham.compiler.kernel.ir import VECTOR, Kernel, Load, Store
 from gingham.graph.affine import Affine
-from gingham.graph.dtypes import FLOAT32
 from gingham.graph.sizes import has_sizes, typical
 
 Lanes: TypeAlias = tuple[tuple[int, int], ...]  # (index, count), the slowest first
@@ -73,7 +72,7 @@ def unaligned_steps(offset: Affine) -> int:
 
 @lru_cache(64)
 def bundles(kernel: Kernel) -> tuple[Bundles, Bundles]:
-    """The loads, and the stores, that make up vectors of `VECTOR` neighbouring floats."""
+    """The loads, and the stores, that make up vectors of `VECTOR` neighbouring elements."""
     loads = {n: x for n, x in enumerate(kernel.code) if isinstance(x, Load)}
     return _neighbours(kernel, loads), _neighbours(kernel, dict(enumerate(kernel.stores)))
 
@@ -82,7 +81,7 @@ def _neighbours(kernel: Kernel, accesses: Mapping[int, Load | Store]) -> Bundles
     places = {
         (x.buffer, x.when, x.shift, x.offset): n
         for n, x in accesses.items()
-        if kernel.buffers[x.buffer] == FLOAT32
+        if kernel.buffers[x.buffer].itemsize <= 4
     }
     found: Bundles = {}
     for buffer, when, shift, offset in sorted(

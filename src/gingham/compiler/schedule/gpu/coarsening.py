@@ -2,20 +2,25 @@
 
 A depthwise convolution takes a few pixels of a row at once, with its window written out, so that
 each input and weight is loaded once. Its weight gradient keeps a total for every tap, so that the
-upstream gradient is loaded once. An elementwise kernel takes four neighbours, as one vector.
+upstream gradient is loaded once. An elementwise kernel takes four neighbours, as one vector, and a
+long reduction four terms of a row or one term of four columns.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial, reduce
 from typing import NamedTuple
 
-from gingham.compiler.kernel.ir import VECTOR, Kernel
+from gingham.compiler.kernel.builder import Access, Code, Value, moved_access
+from gingham.compiler.kernel.ir import VECTOR, Instruction, Kernel, Load, Reduce, Within
+from gingham.compiler.kernel.reductions import MONOIDS
 from gingham.compiler.kernel.unrolling import unroll_and_jam, unroll_reductions
 from gingham.compiler.schedule.gpu.limits import LONGEST_LOOP, Limits, longest_loop
 from gingham.compiler.schedule.vectors import bundles
+from gingham.graph.affine import Affine
+from gingham.graph.contraction import Guard
 from gingham.graph.dtypes import Shape
 from gingham.graph.sizes import estimating, has_sizes
 
@@ -27,6 +32,8 @@ WORTHWHILE = 0.75  # of the loads for each output, at most
 class Coarsening(NamedTuple):
     factors: tuple[tuple[int, int], ...] = ()  # an index, and how many of its values a thread takes
     unrolls_window: bool = False  # the reduction is written out term by term
+    terms: int = 1  # neighbours that each pass of the reduction's loop takes
+    width: int = 1  # of the outputs, neighbours in a vector
 
     @property
     def outputs(self) -> int:
@@ -38,7 +45,59 @@ def applied(kernel: Kernel, how: Coarsening) -> Kernel:
     kernel = unroll_reductions(kernel) if how.unrolls_window else kernel
     for index, factor in how.factors:
         kernel = unroll_and_jam(kernel, index, factor)
+    if how.terms > 1:
+        last = len(kernel.extents) - 1
+        shares = [Share(Affine.of(last) * how.terms + n) for n in range(how.terms)]
+        kernel = shared_out(kernel, last, kernel.extents[last] // how.terms, shares)
     return kernel
+
+
+class Share(NamedTuple):
+    """A value of an index that a point takes."""
+
+    value: Affine
+    guard: Guard | None = None  # that there is such a value
+    readable: Guard | None = None  # that it may be loaded at, which may hold further
+
+
+def shared_out(
+    kernel: Kernel, index: int, extent: int, shares: Sequence[Share], always: Guard | None = None
+) -> Kernel:
+    """The kernel with each point doing several values of its last index, which gets a new extent.
+
+    Their terms are combined before they are reduced. Where `always` fails, no memory is touched.
+    """
+    code = Code()
+
+    def guarded(x: Access, *guards: Guard | None) -> Access:
+        conditions = [code.add(Within(*guard)) for guard in guards if guard]
+        conditions += [] if x.when is None else [Value(code, x.when)]
+        return x._replace(when=reduce(Value.__and__, conditions).number) if conditions else x
+
+    def loading(guard: Guard | None, n: int, x: Instruction) -> int | None:
+        own = guard if index in kernel.dependence[n] else None
+        return code.number(guarded(x, always, own)) if isinstance(x, Load) else totals.get(n)
+
+    totals: dict[int, int] = {}
+    for (op, terms), parts in kernel.accumulators.items():
+        nothing, each = MONOIDS[op].identity(kernel.code[terms[0]].dtype), []
+        for value, guard, readable in shares:
+            numbers = code.copy(
+                kernel, kernel.needed_for(terms), {index: value}, partial(loading, readable)
+            )
+            pairs = zip([Value(code, numbers[n]) for n in terms], nothing, strict=True)
+            each.append([x.where(code.add(Within(*guard)), y) if guard else x for x, y in pairs])
+        joined = tuple(x.number for x in reduce(MONOIDS[op].combine, each))
+        totals |= {
+            n: code.number(Reduce(op, joined, kernel.code[n].dtype, k)) for k, n in parts.items()
+        }
+    stores, epilogue = [], sorted([*kernel.epilogue, *totals])
+    for value, guard, readable in [Share(Affine())] if totals else shares:
+        numbers = code.copy(kernel, epilogue, {index: value}, partial(loading, readable))
+        moved = (moved_access(x, numbers, {index: value}) for x in kernel.stores)
+        stores += [guarded(x, always, guard) for x in moved]
+    extents = (*kernel.extents[:index], extent)
+    return Kernel(extents, kernel.rank, tuple(code.instructions), tuple(stores))
 
 
 @estimating()
@@ -48,7 +107,7 @@ def choose(kernel: Kernel, limits: Limits) -> Coarsening:
     has_inner_loops = longest_loop(kernel) < LONGEST_LOOP  # which more outputs would multiply
     if work < 2 * limits.busy_threads or has_inner_loops:
         return Coarsening()
-    options = [how for how in choices(kernel) if work // how.outputs >= limits.busy_threads]
+    options = [x for x in choices(kernel) if work // (x.outputs * x.terms) >= limits.busy_threads]
     best = min(options, key=lambda how: _loads(kernel, how), default=Coarsening())
     is_better = _loads(kernel, best) <= WORTHWHILE * _loads(kernel, Coarsening())
     return best if is_better else Coarsening()
@@ -61,17 +120,17 @@ def _is_window(box: Shape) -> bool:
 
 def choices(kernel: Kernel) -> Iterator[Coarsening]:
     for how in _shapes(kernel):
-        terms = math.prod(kernel.serial) if how.unrolls_window else 1
+        terms = math.prod(kernel.serial) if how.unrolls_window else how.terms
         may_fit = len(kernel.code) * terms * how.outputs <= 4 * LONGEST_CODE
         if may_fit and len(applied(kernel, how).code) <= LONGEST_CODE:
             yield how
 
 
 def wide_columns(kernel: Kernel) -> Iterator[Coarsening]:
-    """A reduction by vectors or whole cache lines. It leaves few threads, so it needs a trial."""
+    """A reduction by vectors or whole cache lines, for the tuner to try."""
     for factor in (4 * VECTOR, VECTOR) if kernel.serial and kernel.rank else ():
         if kernel.parallel[-1] % factor == 0 and len(kernel.code) * factor <= LONGEST_CODE:
-            yield Coarsening(((kernel.rank - 1, factor),))
+            yield Coarsening(((kernel.rank - 1, factor),), width=factor)
 
 
 def _shapes(kernel: Kernel) -> Iterator[Coarsening]:
@@ -81,6 +140,10 @@ def _shapes(kernel: Kernel) -> Iterator[Coarsening]:
             taps = Coarsening(tuple((i, extents[i]) for i in range(first, last)))
             if _is_window(extents[first:last]):
                 yield taps
+        if kernel.reduces_rows and extents[-1] % VECTOR == 0:
+            yield Coarsening(terms=VECTOR)
+        elif not kernel.reduces_rows and extents[last] % VECTOR == 0:
+            yield Coarsening(((last, VECTOR),), width=VECTOR)
         return
     factors = (2, 3, 4, 7) if kernel.rank > 1 and _slides(kernel, last - 1) else ()
     pixels = [((last - 1, factor),) for factor in factors if extents[last - 1] % factor == 0]
@@ -102,7 +165,11 @@ def _slides(kernel: Kernel, index: int) -> bool:
 
 
 def _loads(kernel: Kernel, how: Coarsening) -> float:
-    """For each output. A float of a vector costs half as much as one by itself."""
+    """For each output. A float of a vector costs half as much as one by itself.
+
+    In a long reduction it costs three quarters, since there the bytes count for more.
+    """
     coarse = applied(kernel, how)
     in_vectors, _ = bundles(coarse)
-    return (len(coarse.loads) - len(in_vectors) / 2) * math.prod(coarse.serial) / how.outputs
+    saved = len(in_vectors) / (4 if coarse.serial else 2)
+    return (len(coarse.loads) - saved) * math.prod(coarse.serial) / how.outputs

@@ -14,14 +14,17 @@ from gingham.compiler.kernel.ir import AnyKernel, Kernel, StagedKernel
 from gingham.compiler.kernel.routine import Routine
 from gingham.compiler.loops.builder import Builder
 from gingham.compiler.loops.ir import Function
-from gingham.compiler.schedule.gpu import gemm, rows, scatter, threads, tiling
+from gingham.compiler.schedule.gpu import gemm, registers, rows, scatter, threads, tiling
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.compiler.schedule.gpu.routine import GpuRoutine, Groups
+from gingham.compiler.schedule.gpu.teams import Teams
 from gingham.compiler.schedule.point import buffer_dtypes
 from gingham.graph.dtypes import INT32
 from gingham.graph.sizes import STATIC, Binding, has_sizes
 
-Schedule: TypeAlias = tiling.Tile | threads.Teams | scatter.Owners | rows.Rows | Groups
+Schedule: TypeAlias = (
+    tiling.Tile | Teams | scatter.Owners | rows.Rows | registers.InRegisters | Groups
+)
 
 
 class Dispatch(NamedTuple):
@@ -46,7 +49,8 @@ def choose(kernel: AnyKernel, limits: Limits) -> Schedule:
         assert isinstance(kernel, GpuRoutine)
         return kernel.choose(limits)
     if isinstance(kernel, StagedKernel):
-        return rows.choose(kernel, limits)
+        in_registers = registers.fits(kernel, limits) or not rows.fits(kernel, limits)
+        return (registers if in_registers else rows).choose(kernel, limits)
     if kernel.is_scatter:
         return scatter.choose(kernel, limits)
     if kernel.gemm:
@@ -69,16 +73,19 @@ def write(
         INT32,
         spare_arguments=0 if kernel.gemm else spare,
         unaligned=unaligned,
+        subgroups=limits.subgroups,
     )
     match kernel, schedule:
         case Kernel() as flat, scatter.Owners() as owners:
             groups = scatter.write(code, flat, owners)
         case Kernel() as flat, tiling.Tile() as tile:
             groups = gemm.write(code, flat, tile)
-        case Kernel() as flat, threads.Teams() as teams:
+        case Kernel() as flat, Teams() as teams:
             groups = threads.write(code, flat, teams)
         case StagedKernel() as staged, rows.Rows() as layout:
             groups = rows.write(code, staged, layout)
+        case StagedKernel() as staged, registers.InRegisters() as held:
+            groups = registers.write(code, staged, held)
         case GpuRoutine() as routine, Groups() as chosen:
             groups = routine.write(code, chosen)
     function, whole = code.finish(schedule.group_size), (Dispatch(0, groups),)

@@ -6,6 +6,7 @@ one part for each. So a convolution needs no unfolded copy of its input.
 A work-group computes one tile of the output. Each thread keeps a few rows by a few columns of it in
 registers, spaced so that neighbouring threads store neighbouring elements or vectors. The group
 copies `depth` terms of both operands to local memory, and fetches the next while it multiplies.
+On a matrix unit only the multiplying differs, and where a thread's outputs lie: see `fragments.py`.
 """
 
 from __future__ import annotations
@@ -14,19 +15,18 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from gingham.compiler.kernel.ir import Kernel, Load
+from gingham.compiler.kernel.ir import VECTOR, Kernel, Load
 from gingham.compiler.kernel.unrolling import unroll_and_jam
 from gingham.compiler.loops import ir
 from gingham.compiler.loops.builder import Builder, Integer, constant
+from gingham.compiler.schedule.gpu.fragments import Fragments
 from gingham.compiler.schedule.gpu.operands import InPlace, Operand, Staged
-from gingham.compiler.schedule.gpu.tiling import Tile, oriented
+from gingham.compiler.schedule.gpu.tiling import Side, Tile, oriented
 from gingham.compiler.schedule.point import Point, buffers
 from gingham.graph.dtypes import FLOAT32
 
 STAGGER = 64  # terms between the starts of neighbouring groups: the width of a memory channel
 CROWDED = 64  # totals of one thread, which leave few registers for the epilogue
-
-Totals = list[list[ir.Variable]]  # for each of a thread's rows, one for each run of its columns
 
 
 def write(code: Builder, kernel: Kernel, tile: Tile) -> int:
@@ -36,23 +36,66 @@ def write(code: Builder, kernel: Kernel, tile: Tile) -> int:
     rest, tile_n = code.divide(code.start + code.group, b.tiles)
     rest, tile_m = code.divide(rest, a.tiles)
     batch = code.unravel(rest, {i: kernel.extents[i] for i in gemm.batch})
-    thread_m, thread_n = code.divide(code.thread, tile.n.threads)
-    a.place(tile_m, thread_m, batch)
-    b.place(tile_n, thread_n, batch)
+    a.place(tile_m, batch)
+    b.place(tile_n, batch)
 
-    zero = constant(0, FLOAT32, tile.n.run)
-    totals = [[code.variable(zero) for _ in b.own_rows(tile.n.run)] for _ in a.own_rows()]
+    sums = Fragments(code, tile, gemm.a.dtype) if tile.unit else _Outputs(code, tile)
     if tile.depth:
         rotation = tile_m * STAGGER if tile.staggers else None
-        _sum_staged(point, [Staged(a, tile), Staged(b, tile)], tile.depth, rotation, totals)
+        _sum_staged(point, [Staged(a, tile), Staged(b, tile)], tile.depth, rotation, sums)
     else:
-        _sum_in_place(point, [InPlace(a), InPlace(b)], totals)
-    _finish(point.inner(batch), a, b, totals, is_staged=bool(tile.depth))
+        assert isinstance(sums, _Outputs)
+        _sum_in_place(point, [InPlace(a, sums.rows), InPlace(b, sums.columns)], sums)
+    _finish(point.inner(batch), a, b, sums, is_staged=bool(tile.depth))
     return math.prod(kernel.extents[i] for i in gemm.batch) * a.tiles * b.tiles
 
 
+class _Outputs:
+    """A thread's totals, for plain multiply-adds. `rows` and `columns` say where they are."""
+
+    def __init__(self, code: Builder, tile: Tile) -> None:
+        self._code, self._tile = code, tile
+        down, across = code.divide(code.thread, tile.n.threads)
+        self.rows, self.columns = _own_rows(tile.m, down), _own_rows(tile.n, across)
+        zero = constant(0, FLOAT32, tile.n.run)
+        self._sums = [[code.variable(zero) for _ in self.columns[:: tile.n.run]] for _ in self.rows]
+
+    def multiply(self, a: Staged, b: Staged) -> None:
+        """Adds the products of the terms that are staged."""
+        sides = (a, self.rows, self._tile.m.run), (b, self.columns, self._tile.n.run)
+        with self._code.loop(0, self._tile.depth, hint="unrolled") as term:
+            self.add(
+                *[
+                    [x for row in rows[::run] for x in operand.words(term, 0, row, run)]
+                    for operand, rows, run in sides
+                ]
+            )
+
+    def add(self, rows: Sequence[ir.Operand], columns: Sequence[ir.Operand]) -> None:
+        """Adds the products of one term."""
+        code, run = self._code, self._tile.n.run
+        vectors = [code.vector(columns[n : n + run]) for n in range(0, len(columns), run)]
+        for row, sums in zip(rows, self._sums, strict=True):
+            for vector, total in zip(vectors, sums, strict=True):
+                code.assign(total, code.apply("mad", row, vector, total))
+
+    def totals(self) -> list[list[ir.Operand]]:
+        """For each of `rows`, the total in each of `columns`."""
+        return [[x for run in row for x in self._code.scalars(run)] for row in self._sums]
+
+
+def _own_rows(side: Side, thread: Integer) -> list[Integer]:
+    """The rows of the tile that a thread computes: runs of neighbours, far apart."""
+    threads, each, run = side
+    return [thread * run + (n // run * run * threads + n % run) for n in range(each)]
+
+
 def _sum_staged(
-    point: Point, operands: Sequence[Staged], depth: int, rotation: Integer | None, totals: Totals
+    point: Point,
+    operands: Sequence[Staged],
+    depth: int,
+    rotation: Integer | None,
+    sums: _Outputs | Fragments,
 ) -> None:
     code = point.code
     for x in operands:
@@ -64,12 +107,11 @@ def _sum_staged(
         code.barrier()
         for x in operands:
             x.fetch(k + depth, rotation)
-        with code.loop(0, depth, hint="unrolled") as term:
-            _multiply(code, [x.values(term) for x in operands], totals)
+        sums.multiply(*operands)
         code.barrier()
 
 
-def _sum_in_place(point: Point, operands: Sequence[InPlace], totals: Totals) -> None:
+def _sum_in_place(point: Point, operands: Sequence[InPlace], sums: _Outputs) -> None:
     code, kernel = point.code, point.kernel
     last, step = len(kernel.extents) - 1, max(x.terms for x in operands)
     with ExitStack() as loops:
@@ -81,34 +123,29 @@ def _sum_in_place(point: Point, operands: Sequence[InPlace], totals: Totals) -> 
         for ahead in range(step):
             at = serial | {last: serial[last] + ahead} if ahead else serial
             loaded |= {x: x.values(at) for x in operands if ahead % x.terms == 0}
-            _multiply(code, [loaded[x][ahead % x.terms] for x in operands], totals)
+            sums.add(*[loaded[x][ahead % x.terms] for x in operands])
 
 
-def _multiply(code: Builder, values: Sequence[Sequence[ir.Operand]], totals: Totals) -> None:
-    (rows, columns), run = values, totals[0][0].width
-    vectors = [code.vector(columns[n : n + run]) for n in range(0, len(columns), run)]
-    for row, row_totals in zip(rows, totals, strict=True):
-        for vector, total in zip(vectors, row_totals, strict=True):
-            code.assign(total, code.apply("mad", row, vector, total))
-
-
-def _finish(point: Point, a: Operand, b: Operand, totals: Totals, *, is_staged: bool) -> None:
+def _finish(
+    point: Point, a: Operand, b: Operand, sums: _Outputs | Fragments, *, is_staged: bool
+) -> None:
     """The epilogue. A point of it is a run of columns."""
-    code, run, last = point.code, b.side.run, max(b.box)
+    code, last = point.code, max(b.box)
+    run = b.side.run if b.box[last] % VECTOR == 0 else 1
     epilogue = unroll_and_jam(point.kernel, last, run)
     point = Point(code, epilogue, point.memory, bundles=True).inner(point.indices)
-    columns = [b.locate(column) for column in b.own_rows(run)]
+    columns = [b.locate(column) for column in sums.columns[::run]]
     runs = b.box | {last: epilogue.extents[last]}
     indices = [code.unravel(code.divide(x, run)[0], runs) for x, _ in columns]
     has_loads = any(isinstance(epilogue.code[n], Load) for n in epilogue.epilogue)
     is_crowded = is_staged and has_loads and a.side.each * b.side.each >= CROWDED
-    for own_row, row_totals in zip(a.own_rows(), totals, strict=True):
+    for own_row, totals in zip(sums.rows, sums.totals(), strict=True):
         row, row_exists = a.locate(own_row)
         outer = point.inner(code.unravel(row, a.box))
-        for (_, column_exists), inner, total in zip(columns, indices, row_totals, strict=True):
+        for n, ((_, column_exists), inner) in enumerate(zip(columns, indices, strict=True)):
             with code.when(row_exists, column_exists):
                 output = outer.inner(inner)
-                output.values |= zip(epilogue.reductions, code.scalars(total), strict=True)
+                output.values |= zip(epilogue.reductions, totals[n * run :][:run], strict=True)
                 output.store()
             if is_crowded:  # or a compiler would gather all of the accesses together, and spill
                 code.barrier()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gingham.compiler.kernel.ir import Apply, Kernel
+from gingham.compiler.loops.subgroups import MatrixUnit, Subgroups
 
 # Terms that one kernel may reduce or scatter. Even a group of one thread then stays well under the
 # 65,535 iterations after which llvmpipe silently leaves a loop.
@@ -20,11 +21,13 @@ class Limits:
     most_accumulators: int = 64  # for one thread, with room left for operands and addresses
     stages_tiles: bool = True  # false where local memory is no faster than the cache
     aliasing_stride: int = 0  # floats; rows a multiple of this apart are on one memory channel
-    has_half_casts: bool = True  # that round to nearest, and overflow to infinity
+    has_half_casts: bool = True  # of float16 and bfloat16, that round to nearest and overflow
     has_half_arithmetic: bool = False  # with denormals, and rounding to nearest
     unit_work: int = 1 << 28  # a slow unit does 2**30 operations a second; Windows allows it two
     one_group_work: int = 1 << 16  # operations that one group does in the time of a launch
     winograd_saving: int = 100  # multiplications that cost as much as a float stored and loaded
+    subgroups: Subgroups | None = None
+    matrix_unit: MatrixUnit | None = None
 
     @property
     def most_buffers(self) -> int:

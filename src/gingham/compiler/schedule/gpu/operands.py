@@ -1,7 +1,8 @@
 """How the operands of a tile reach a thread's registers: through local memory, or in place.
 
 An operand is a matrix of rows by terms, whichever side it is on. It is loaded in pieces: four
-terms of a row or one term of four rows, where those are neighbours in memory, or else one float.
+terms of a row or one term of four rows, where those are neighbours in memory, or else one element.
+A narrow element is converted only once it is in a register, and for a matrix unit not at all.
 """
 
 from __future__ import annotations
@@ -13,10 +14,10 @@ from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.ir import VECTOR, Load
 from gingham.compiler.loops import ir
 from gingham.compiler.loops.builder import Integer, Pointer, constant
-from gingham.compiler.schedule.gpu.tiling import PADDING, Side, Tile
+from gingham.compiler.schedule.gpu.tiling import Side, Tile
 from gingham.compiler.schedule.point import Point
 from gingham.compiler.schedule.vectors import is_contiguous, unaligned_steps
-from gingham.graph.dtypes import FLOAT32
+from gingham.graph.dtypes import FLOAT32, UINT32
 from gingham.graph.sizes import estimating
 
 
@@ -27,20 +28,21 @@ class Operand:
         self.code, self.kernel, self.load, self.side = point.code, point.kernel, load, side
         self.box = {i: self.kernel.extents[i] for i in indices}
         self.extent, self._memory = math.prod(self.box.values()), point.memory[load.buffer]
+        self._point = point
         self.tiles = ceil_div(self.extent, side.length)
         self.has_row_vectors = is_contiguous(self.kernel, load, indices[-1])
         last = len(self.kernel.extents) - 1
         self.has_term_vectors = bool(self.kernel.serial) and is_contiguous(self.kernel, load, last)
 
-    def place(self, tile: Integer, thread: Integer, batch: Mapping[int, Integer]) -> None:
-        self.first_row, self._thread = tile * self.side.length, thread
+    def place(self, tile: Integer, batch: Mapping[int, Integer]) -> None:
+        self.first_row = tile * self.side.length
         self._base = self._memory + self.code.affine(self.load.offset, batch)
 
-    def own_rows(self, step: int = 1) -> list[Integer]:
-        """The rows of the tile that this thread computes: runs of neighbours, far apart."""
-        threads, each, run = self.side
-        starts = [n // run * run * threads + n % run for n in range(0, each, step)]
-        return [self._thread * run + start for start in starts]
+    def widened(self, element: ir.Operand) -> ir.Operand:
+        """The float32 that a loaded element stands for."""
+        point = self._point.inner({})
+        point.values[self.kernel.code.index(self.load)] = element
+        return point.compute([self.kernel.factor(self.load)])[0]
 
     def locate(self, row: Integer) -> tuple[Integer, ir.Operand | None]:
         """A row of the tile as one of the whole, and the condition that there is such a row."""
@@ -65,16 +67,16 @@ class Operand:
 class InPlace:
     """Each thread loads its own rows, and relies on the cache for those that it shares."""
 
-    def __init__(self, operand: Operand) -> None:
+    def __init__(self, operand: Operand, rows: Sequence[Integer]) -> None:
         self._operand = operand
         self._rows = VECTOR if operand.has_row_vectors and operand.side.run == VECTOR else 1
         self.terms = VECTOR if operand.has_term_vectors and self._rows == 1 else 1  # in a piece
-        self._starts = [operand.start(row) for row in operand.own_rows(self._rows)]
+        self._starts = [operand.start(row) for row in rows[:: self._rows]]
 
     def values(self, serial: Mapping[int, Integer]) -> list[list[ir.Operand]]:
         """For each of the next `terms` terms, the values in the thread's rows."""
         pieces = self._operand.pieces(self._starts, serial, self._rows * self.terms)
-        floats = [*map(self._operand.code.scalars, pieces)]
+        floats = [[*map(self._operand.widened, self._operand.code.scalars(x))] for x in pieces]
         if self.terms > 1:
             return [list(term) for term in zip(*floats, strict=True)]
         return [[x for piece in floats for x in piece]]
@@ -84,25 +86,30 @@ class Staged:
     """The group copies `depth` terms to local memory. A thread carries pieces of a few rows."""
 
     def __init__(self, operand: Operand, tile: Tile) -> None:
-        self._operand, code, length = operand, operand.code, operand.side.length
-        self._pitch = length + PADDING
-        self._array = code.local("staged", FLOAT32, tile.depth * self._pitch)
-        by_terms = self._is_nearer_by_terms()
-        rows = VECTOR if operand.has_row_vectors and not by_terms and length >= VECTOR else 1
-        terms = VECTOR if operand.has_term_vectors and by_terms and tile.depth >= VECTOR else 1
-        self._rows, self._zero = rows, constant(0, FLOAT32, rows * terms)
+        self._operand, self._tile, code, side = operand, tile, operand.code, operand.side
+        dtype, words = UINT32 if tile.unit else FLOAT32, tile.line(tile.depth // tile.packed, side)
+        self._array, by_terms = code.local("staged", dtype, words), self._is_nearer_by_terms()
+        rows = VECTOR if operand.has_row_vectors and not by_terms and side.length >= VECTOR else 1
+        span = VECTOR if operand.has_term_vectors and by_terms and tile.depth >= VECTOR else 1
+        self._span, self._zero = span, constant(0, operand.load.dtype, rows * span)
 
+        terms = max(span, tile.packed)  # of each of a thread's rows
         carriers = tile.group_size * terms // tile.depth  # of each term
         if by_terms:
             row, term = code.divide(code.thread, tile.depth // terms)
         else:
             term, row = code.divide(code.thread, carriers)
         self._term, row = term * terms, row * rows
-        self._has_row = code.below(row, length, carriers * rows)
-        carried = [row + n for n in range(0, length, carriers * rows)]
+        self._has_row = code.below(row, side.length, carriers * rows)
+        carried = [row + n for n in range(0, side.length, carriers * rows)]
         self._starts = [operand.start(row) for row in carried]
-        self._places = [self._array + (self._term * self._pitch + row) for row in carried]
-        self._held = [code.variable(self._zero) for _ in carried]
+        line = self._array + self._line(term * (terms // tile.packed))
+        self._places = [line + row for row in carried]
+        self._held = [[code.variable(self._zero) for _ in carried] for _ in range(terms // span)]
+
+    def _line(self, number: Integer) -> Integer:
+        line: Integer = self._tile.line(number, self._operand.side, self._operand.code.divide)
+        return line
 
     @estimating()
     def _is_nearer_by_terms(self) -> bool:
@@ -114,28 +121,38 @@ class Staged:
     def fetch(self, first_term: Integer, rotation: Integer | None) -> None:
         """Loads the next terms. With a rotation, the sum starts at that term and wraps around."""
         code, kernel = self._operand.code, self._operand.kernel
-        term, count = first_term + self._term, math.prod(kernel.serial)
-        exists = code.compare("lt", term, count)
-        if rotation is not None:
-            _, term = code.divide(term + rotation, count)
-        serial = code.unravel(term, dict(enumerate(kernel.serial, kernel.rank)))
-        for held in self._held:
-            code.assign(held, self._zero)
-        with code.when(exists, self._has_row):
-            pieces = self._operand.pieces(self._starts, serial, self._zero.width)
-            for held, piece in zip(self._held, pieces, strict=True):
-                code.assign(held, piece)
+        for later, variables in enumerate(self._held):
+            term, count = first_term + self._term + later, math.prod(kernel.serial)
+            exists = code.compare("lt", term, count)
+            if rotation is not None:
+                _, term = code.divide(term + rotation, count)
+            serial = code.unravel(term, dict(enumerate(kernel.serial, kernel.rank)))
+            for held in variables:
+                code.assign(held, self._zero)
+            with code.when(exists, self._has_row):
+                pieces = self._operand.pieces(self._starts, serial, self._zero.width)
+                for held, piece in zip(variables, pieces, strict=True):
+                    code.assign(held, piece)
 
     def publish(self) -> None:
         """Stores the terms that were fetched."""
         code = self._operand.code
         with code.when(self._has_row):
-            for place, held in zip(self._places, self._held, strict=True):
-                for term, part in enumerate([held] if self._rows > 1 else code.scalars(held)):
-                    code.store(place + term * self._pitch, part, is_aligned=True)
+            for place, *pieces in zip(self._places, *self._held, strict=True):
+                terms = [*map(code.scalars, pieces)]  # each with the elements of some rows
+                if self._span > 1:
+                    terms = [[x] for x in terms[0]]
+                for n, line in enumerate(self._as_words(terms)):
+                    code.store(place + self._line(n), code.vector(line), is_aligned=True)
 
-    def values(self, term: Integer) -> list[ir.Operand]:
-        """The values of one staged term, in the thread's own rows."""
-        code, run = self._operand.code, self._operand.side.run
-        places = [self._array + (term * self._pitch + row) for row in self._operand.own_rows(run)]
-        return [x for at in places for x in code.scalars(code.load(at, run, is_aligned=True))]
+    def _as_words(self, terms: list[list[ir.Operand]]) -> list[list[ir.Operand]]:
+        code = self._operand.code
+        if not self._tile.unit:
+            return [[*map(self._operand.widened, rows)] for rows in terms]
+        pairs = (zip(terms[n], terms[n + 1], strict=True) for n in range(0, len(terms), 2))
+        return [[code.pack(code.vector(x)) for x in rows] for rows in pairs]
+
+    def words(self, line: Integer, later: int, row: Integer, count: int) -> list[ir.Operand]:
+        """The words of neighbouring rows in line `line + later`. The two have no bit in common."""
+        code, at = self._operand.code, self._array + self._line(line) + row + self._line(later)
+        return code.scalars(code.load(at, count, is_aligned=True))

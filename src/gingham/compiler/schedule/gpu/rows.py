@@ -1,4 +1,4 @@
-"""A staged kernel on a GPU. A work-group takes a few rows through every stage."""
+"""A staged kernel whose rows pass through local memory. A work-group takes a few of them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from gingham.compiler.loops.builder import Builder
 from gingham.compiler.plan.rows import local_bytes
 from gingham.compiler.schedule.gpu import threads
 from gingham.compiler.schedule.gpu.limits import Limits, longest_loop
+from gingham.compiler.schedule.gpu.teams import Teams
 from gingham.compiler.schedule.point import Point, with_locals
 from gingham.graph.sizes import typical, upper_bound
 
@@ -37,6 +38,16 @@ def row_bytes(stages: Sequence[Kernel], rows: int, limits: Limits) -> int | None
     return min(room, MOST_ROW_BYTES) if limits.stages_tiles else 0
 
 
+def fits(kernel: StagedKernel, limits: Limits) -> bool:
+    """False only for a kernel that was fused to keep its rows in registers."""
+    return _held(kernel) <= _room(kernel.stages, limits)
+
+
+def _held(kernel: StagedKernel) -> int:
+    """The local memory for one row's temporaries."""
+    return sum(local_bytes(x.row_size, x.dtype.itemsize) for x in kernel.locals)
+
+
 def _room(stages: Sequence[Kernel], limits: Limits) -> int:
     """The local memory that the reductions leave."""
     return limits.local_bytes - sum(map(threads.total_bytes, stages)) * limits.group_size
@@ -49,7 +60,7 @@ def choose(kernel: StagedKernel, limits: Limits) -> Rows:
         return Rows(size, size)
     to_fill_device = power_above(ceil_div(limits.busy_threads, typical(kernel.rows)))
     each = min(limits.group_size, longest, max(to_fill_device, threads.SEGMENT))
-    held = sum(local_bytes(x.row_size, x.dtype.itemsize) for x in kernel.locals)
+    held = _held(kernel)
     fitting = power_below(_room(kernel.stages, limits) // held) if held else limits.group_size
     return Rows(min(limits.group_size, max(each, SMALLEST_GROUP), each * fitting), each)
 
@@ -66,7 +77,7 @@ def write(code: Builder, kernel: StagedKernel, layout: Rows) -> int:
         in_a_row = total // kernel.rows
         most, terms = upper_bound(in_a_row) * rows, typical(math.prod(stage.serial))
         team = min(power_below(size // most), power_above(terms))
-        teams = threads.Teams(size, team, stage.reduces_rows)
+        teams = Teams(size, team, stage.reduces_rows)
         first = first_row * in_a_row
         end = code.minimum(first + in_a_row * rows, total)
         if most <= teams.count:

@@ -1,4 +1,4 @@
-"""Scatters: updates to rows of a table, applied in order, without atomics.
+"""A scatter of few updates, applied in order, without atomics. `segments.py` takes the others.
 
 Each column has several threads, and each of those owns the rows whose numbers leave one
 remainder. All of them read every row number, but only the owner fetches the update and applies it.

@@ -6,12 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gingham.compiler.kernel.ir import Kernel
-from gingham.compiler.schedule.gpu import algorithms, rows, threads, tiling
+from gingham.compiler.kernel.ir import Kernel, StagedKernel
+from gingham.compiler.schedule.gpu import algorithms, registers, rows, segments, threads, tiling
 from gingham.compiler.schedule.gpu.limits import Limits, longest_loop
-from gingham.compiler.target import Packing, RowFusion, Target
+from gingham.compiler.target import Named, Packing, RowFusion, Target
+from gingham.graph import dtypes
 from gingham.graph.composite import Composite
-from gingham.graph.dtypes import FLOAT16
+from gingham.graph.dtypes import BFLOAT16, FLOAT16
 from gingham.graph.node import Node
 from gingham.graph.sizes import estimating, typical
 
@@ -26,10 +27,14 @@ class GpuTarget(Target):
 
     @staticmethod
     def of(limits: Limits) -> GpuTarget:
+        native = frozenset([FLOAT16, BFLOAT16] * limits.has_half_casts)
+        # A staged element is converted once for the whole group, but one in place by each thread.
+        floats = dtypes.NARROW_FLOATS if limits.stages_tiles else native | {BFLOAT16}
         return GpuTarget(
             limits.most_buffers,
             most_bindings=limits.most_buffers,
-            narrow_floats=frozenset([FLOAT16] * limits.has_half_casts),
+            narrow_floats=native,
+            narrow_operands=floats | {x for x in dtypes.INTEGERS if x.itemsize < 4},
             has_half_arithmetic=limits.has_half_arithmetic,
             winograd_saving=limits.winograd_saving,
             winograd_floats=WINOGRAD_FLOATS,
@@ -59,6 +64,15 @@ class GpuTarget(Target):
             parts = threads.splits(kernel, self.limits)
         terms, longest = math.prod(kernel.serial), longest_loop(kernel)
         return None if parts == 1 and terms <= longest else min(typical(terms) // parts, longest)
+
+    def has_matrix_unit_for(self, kernel: Kernel) -> bool:
+        return tiling.unit_for(tiling.Problem.of(kernel), self.limits) is not None
+
+    def parallel_scatter(self, kernel: Kernel) -> Sequence[Named] | None:
+        return segments.by_sorting(kernel, self.limits)
+
+    def holds_rows(self, kernel: StagedKernel) -> bool:
+        return registers.fits(kernel, self.limits)
 
     def row_bytes(self, stages: Sequence[Kernel], row_count: int) -> int | None:
         return rows.row_bytes(stages, row_count, self.limits)

@@ -1,20 +1,9 @@
-"""Elementwise and reduction kernels on a GPU: each output gets one thread, or a team of them.
-
-Neighbouring threads read neighbouring addresses. So where a row is reduced, a team's threads are
-neighbours, and where a column is, neighbours take different outputs. With groups of 8 and teams of
-4:
-
-    rows     output 0 0 0 0 1 1 1 1        columns  output 0 1 0 1 0 1 0 1
-             member 0 1 2 3 0 1 2 3                 member 0 0 1 1 2 2 3 3
-
-The members' totals meet in local memory, always in the same order.
-"""
+"""Elementwise and reduction kernels on a GPU: each output gets one thread, or a team of them."""
 
 from __future__ import annotations
 
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 from gingham.compiler.integers import ceil_div, power_above, power_below
 from gingham.compiler.kernel.ir import Kernel
@@ -23,35 +12,14 @@ from gingham.compiler.schedule.accumulators import Accumulators
 from gingham.compiler.schedule.gpu import coarsening
 from gingham.compiler.schedule.gpu.coarsening import Coarsening
 from gingham.compiler.schedule.gpu.limits import Limits
+from gingham.compiler.schedule.gpu.teams import Teams, combine
 from gingham.compiler.schedule.point import Point, buffers
 from gingham.graph.sizes import Size, typical
 
 SEGMENT = 32  # elements that neighbouring threads fetch in one transaction
-FAN_IN = 16  # totals that a thread adds between two barriers
+SECTOR = 8  # the fewest that are fetched at all
 SHORT_RUN = 16  # terms for each thread, when a reduction is split
 LONG_RUN = 128  # terms for each thread that take about as long as a second launch
-
-
-@dataclass(frozen=True)
-class Teams:
-    """How a work-group's threads share its outputs."""
-
-    group_size: int
-    size: int = 1  # of a team
-    along_rows: bool = False
-    coarsening: Coarsening = Coarsening()  # noqa: RUF009
-
-    @property
-    def count(self) -> int:
-        """The teams in one group, each with an output."""
-        return self.group_size // self.size
-
-    def __str__(self) -> str:
-        outputs = self.coarsening.outputs
-        if self.size == 1:
-            return f"a thread for each {f'{outputs} outputs' if outputs > 1 else 'output'}"
-        line = "row" if self.along_rows else "column"
-        return f"{self.size} threads for each {f'{outputs} {line}s' if outputs > 1 else line}"
 
 
 def choose(kernel: Kernel, limits: Limits, how: Coarsening | None = None) -> Teams:
@@ -63,7 +31,10 @@ def choose(kernel: Kernel, limits: Limits, how: Coarsening | None = None) -> Tea
     if kernel.reduces_rows:
         size = min(group, power_below(terms // 4), max(to_fill_device, SEGMENT))
     else:
-        most = group // min(power_above(outputs), SEGMENT, group)
+        across = SEGMENT  # threads side by side; fewer make more groups
+        while across * how.width > SECTOR and outputs < across * 2 * limits.units:
+            across //= 2
+        most = group // min(power_above(outputs), across, group)
         size = min(most, power_below(terms // 8), to_fill_device)
     if size == 1:
         return Teams(min(limits.group_size, 128), coarsening=how)
@@ -99,10 +70,7 @@ def write(code: Builder, kernel: Kernel, teams: Teams) -> int:
 def write_outputs(point: Point, teams: Teams, first: Integer, end: Integer) -> None:
     """The group computes an output for each of its teams, from `first` on and short of `end`."""
     code, kernel = point.code, point.kernel
-    if teams.along_rows or teams.size == 1:
-        team, member = code.divide(code.thread, teams.size)
-    else:
-        member, team = code.divide(code.thread, teams.count)
+    team, member = teams.place(code)
     exists = code.compare("lt", first + team, end)
     point = point.inner(code.unravel(first + team, dict(enumerate(kernel.parallel))))
 
@@ -111,7 +79,9 @@ def write_outputs(point: Point, teams: Teams, first: Integer, end: Integer) -> N
         with code.when(exists):
             _accumulate(point.inner({}), totals, member, teams.size)
     if teams.size > 1:
-        _combine(code, totals, member, teams)
+        combine(code, totals, teams)
+        if any(x.buffer in kernel.written for x in kernel.loads):
+            code.barrier(orders_buffers=True)  # the first may overwrite what the others have read
     point.values |= totals.results()
     with code.when(exists, code.compare("eq", member, 0) if teams.size > 1 else None):
         point.store()
@@ -130,24 +100,3 @@ def _accumulate(point: Point, totals: Accumulators, member: Integer, size: int) 
             flat = loops.enter_context(code.loop(member, code.size(math.prod(kernel.serial)), size))
             indices = code.unravel(flat, serial)
         totals.take_terms(point.inner(indices))
-
-
-def _combine(code: Builder, totals: Accumulators, member: Integer, teams: Teams) -> None:
-    """Leaves the totals of the whole team with its first member."""
-    places = [
-        code.local("totals", x.dtype, teams.group_size) + code.thread for x in totals.variables
-    ]
-    next_member = 1 if teams.along_rows else teams.count
-    active = teams.size
-    while active > 1:
-        with code.when(code.below(member, active, teams.size)):
-            for place, total in zip(places, totals.variables, strict=True):
-                code.store(place, total)
-        code.barrier(orders_buffers=True)  # the first may overwrite what the others have read
-        fan_in = min(active, FAN_IN)
-        active //= fan_in
-        with (
-            code.when(code.compare("lt", member, active)),
-            code.loop(1, fan_in, hint="unrolled") as other,
-        ):
-            totals.take([code.load(place + other * (active * next_member)) for place in places])

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gingham.compiler.integers import ceil_div, power_above
 from gingham.compiler.kernel.ir import VECTOR, Gemm, Kernel
+from gingham.compiler.loops.subgroups import MatrixUnit
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.compiler.schedule.vectors import is_contiguous
+from gingham.graph.dtypes import DType
 from gingham.graph.sizes import common_factor, typical
 
 PADDING = 4  # floats after each row in local memory: keeps rows aligned, and in different banks
@@ -27,12 +29,15 @@ SECOND_LAUNCH = 400_000  # about five microseconds of one unit
 SHORTEST_RUN = 64  # terms, when the sum is split
 MOST_HELD = 88  # registers, of 128, for what a thread holds throughout; the rest are for the work
 LONGEST_EPILOGUES = 1024  # instructions: each of a thread's outputs has its own copy
+MATRIX_DEPTH = 32  # terms: a row of them is two sectors of memory
+MATRIX_SPEED = 4  # times that of plain multiply-adds; from 2 to 16, by the card
+SHORTEST_MATRIX = 16  # of m, n and k. With less, memory sets the pace
 
 
 class Side(NamedTuple):
     threads: int
     each: int  # outputs for each thread
-    run: int = 1  # of those, neighbours
+    run: int = 1  # of those, neighbours; on a matrix unit, also the fragments side by side
 
     @property
     def length(self) -> int:
@@ -45,6 +50,7 @@ class Tile:
     n: Side
     depth: int  # terms staged in local memory at a time, or 0 to read the operands in place
     staggers: bool = False  # groups start their sums at different terms
+    unit: MatrixUnit | None = None
 
     @property
     def group_size(self) -> int:
@@ -52,12 +58,29 @@ class Tile:
 
     @property
     def local_bytes(self) -> int:
-        return 4 * self.depth * (self.m.length + self.n.length + 2 * PADDING)
+        words = sum(self.line(self.depth // self.packed, side) for side in (self.m, self.n))
+        return 4 * (words + (self.unit.scratch_floats(self.group_size) if self.unit else 0))
+
+    @property
+    def packed(self) -> int:
+        """The terms in a word of local memory."""
+        return 2 if self.unit else 1
+
+    def line(self, number: Any, side: Side, divide: Callable[[Any, int], Any] = divmod) -> Any:
+        """Where a line of words starts in local memory. It has the same terms of every row.
+
+        For a matrix unit, both four neighbouring lines and every second line are in different
+        banks: fragments are loaded from the first, and a row's terms are stored to the second.
+        """
+        if not self.unit:
+            return number * (side.length + PADDING)
+        return number * (side.length + 2 * PADDING) + divide(number, 4)[0] * PADDING
 
     def __str__(self) -> str:
         staging = f"{self.depth} terms staged" if self.depth else "no local memory"
         sides = f"{self.m.length} x {self.n.length}"
-        return f"tiles of {sides}, {self.m.each} x {self.n.each} for each thread, {staging}"
+        each = f"{self.m.each} x {self.n.each} for each thread"
+        return f"tiles of {sides}{f' by {self.unit!r}' if self.unit else ''}, {each}, {staging}"
 
 
 class Problem(NamedTuple):
@@ -69,6 +92,7 @@ class Problem(NamedTuple):
     has_runs: bool  # the output's rows are whole vectors
     loads_vectors: bool  # of both operands
     row_stride: int  # of `a`, where its terms are neighbours
+    dtype: DType | None  # of the operands in memory, if they have the same
 
     @staticmethod
     def of(kernel: Kernel) -> Problem:
@@ -87,7 +111,8 @@ class Problem(NamedTuple):
         )
         stride = gemm.a.offset.coefficient(gemm.m[-1]) if a_by_terms else 0
         terms, stride = typical(math.prod(kernel.serial)), common_factor(stride)
-        return Problem(batch, m, n, terms, length, has_runs, loads_vectors, stride)
+        dtype = gemm.a.dtype if gemm.a.dtype == gemm.b.dtype else None
+        return Problem(batch, m, n, terms, length, has_runs, loads_vectors, stride, dtype)
 
     def groups(self, tile: Tile) -> int:
         return self.batch * ceil_div(self.m, tile.m.length) * ceil_div(self.n, tile.n.length)
@@ -120,8 +145,42 @@ def splits(problem: Problem, limits: Limits) -> int:
     return best[1]
 
 
+def unit_for(problem: Problem, limits: Limits) -> MatrixUnit | None:
+    """The matrix unit that is to do this GEMM, if any."""
+    return next(_tiles(problem, limits)).unit
+
+
 def _tiles(problem: Problem, limits: Limits) -> Iterator[Tile]:
     most_outputs = min(limits.most_accumulators, max(1, LONGEST_EPILOGUES // problem.epilogue))
+    on_unit = [*_matrix_tiles(problem, most_outputs, limits)]
+    return iter(on_unit) if on_unit else _plain_tiles(problem, most_outputs, limits)
+
+
+def _matrix_tiles(problem: Problem, most_outputs: int, limits: Limits) -> Iterator[Tile]:
+    unit, is_large = limits.matrix_unit, min(problem.m, problem.n, problem.k) >= SHORTEST_MATRIX
+    if not (unit and is_large and problem.dtype is not None and problem.dtype in unit.dtypes):
+        return
+    each = [len(set(x)) for x in zip(*unit.c.places, strict=True)]
+    sides = (
+        [
+            Side(length // own * subgroups, own * fragments, fragments)
+            for subgroups in (1, 2, 4, 8)
+            for fragments in (1, 2, 4)
+            if length * subgroups * fragments <= power_above(extent)
+        ]
+        for length, own, extent in zip(unit.c.shape, each, (problem.m, problem.n), strict=True)
+    )
+    for m, n in itertools.product(*sides):
+        tile, outputs = Tile(m, n, MATRIX_DEPTH, unit=unit), m.each * n.each
+        in_flight = tile.depth * (m.length + n.length) / tile.group_size  # two to a register
+        has_room = in_flight <= (limits.most_accumulators // 2 if problem.loads_vectors else 16)
+        fits = MATRIX_DEPTH <= tile.group_size <= limits.group_size
+        is_small = outputs <= max(most_outputs, len(unit.c.places))
+        if fits and has_room and is_small and tile.local_bytes <= limits.local_bytes:
+            yield tile
+
+
+def _plain_tiles(problem: Problem, most_outputs: int, limits: Limits) -> Iterator[Tile]:
     stride = limits.aliasing_stride
     staggers = bool(stride and problem.row_stride) and problem.row_stride % stride == 0
     for m, n in itertools.product(_sides(problem.m, True), _sides(problem.n, problem.has_runs)):
@@ -157,13 +216,19 @@ def _time(problem: Problem, tile: Tile, limits: Limits) -> float:
     """Estimated time on one compute unit. A unit that is not full takes as long as a full one."""
     m, n, threads = tile.m, tile.n, max(tile.group_size, WAVE)
     if tile.depth:
-        term: float = threads * (m.each * n.each + LOCAL_LOAD * (m.each + n.each) + 16 / tile.depth)
-        term += GLOBAL_LOAD * (m.length + n.length)
+        products: float = m.each * n.each
+        words: float = m.each + n.each  # that a thread loads from local memory for each term
+        if unit := tile.unit:
+            products /= MATRIX_SPEED
+            words = (m.run * len(unit.a.places) + n.run * len(unit.b.places)) / (2 * unit.terms)
+        term = threads * (products + LOCAL_LOAD * words + 16 / tile.depth)
+        term += GLOBAL_LOAD * (m.length + n.length) / tile.packed
         terms = ceil_div(problem.k, tile.depth) * tile.depth
     else:  # through the cache
         term = threads * (m.each * n.each + 4 * (m.each + n.each)) + 4 * (m.length + n.length)
         terms = problem.k
     # Stores that fill no segment.
     scattered = min(16, power_above(problem.n)) / min(16, n.threads * n.run)
+    scattered *= 2 if tile.unit and n.run < VECTOR else 1  # and none is a vector
     group = term * terms + GLOBAL_STORE * m.length * n.length * scattered
     return group * max(problem.groups(tile) / limits.units, _resident_groups(tile))

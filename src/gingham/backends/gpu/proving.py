@@ -1,0 +1,134 @@
+"""The trial of a device's subgroups or matrix unit. It runs in a child process of `features.py`.
+
+The data are small whole numbers, so that a right result is NumPy's exactly, in any order of sums.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gingham.backends.gpu.build import BuildError
+from gingham.backends.gpu.device import GpuDevice
+from gingham.backends.gpu.session import Session
+from gingham.compiler.loops.subgroups import MATRIX_UNITS, MatrixUnit, Subgroups
+from gingham.graph.affine import each_index
+from gingham.graph.contraction import Contraction
+from gingham.graph.dtypes import FLOAT32, INT32, Array, DType
+from gingham.graph.node import Graph, Input, Node, Type
+from gingham.support import child
+
+CHECKED = [(132, 136, 72), (37, 51, 45)]  # m, n and k: whole vectors, and nothing whole
+SMALLEST_TIMED, LARGEST_TIMED = 128, 4096
+LONG_ENOUGH = 0.002  # seconds for one product: long beside a launch, and short beside a watchdog
+CLEAR_GAIN = 1.1
+ROUNDS = 5
+
+
+class Failed(Exception):
+    """The feature is not to be used. The message says why."""
+
+
+def _numbers(shape: tuple[int, ...], dtype: DType) -> Array:
+    return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
+
+
+def _loaded(
+    session: Session, function: Callable[..., Node], *arrays: Array
+) -> Callable[[], Callable[[], Array]]:
+    """A function that runs the program to its end, and returns one that reads the result."""
+    inputs = tuple(Input(Type(x.shape, x.dtype))() for x in arrays)
+    graph = Graph(inputs, (function(*inputs),))
+    program, arguments = session.compile(graph, {}), [*map(session.upload, arrays)]
+
+    def run() -> Callable[[], Array]:
+        (result,) = program(arguments)
+        with session.queue.lock, session.queue:
+            session.queue.finish()
+        return lambda: result.read(graph.outputs[0].type)
+
+    return run
+
+
+def _row_sums(x: Node) -> Node:
+    i, j = each_index(2)
+    return Contraction(x.shape, x.shape[:1], (i,), ((i, j),))(x)
+
+
+def _product(a: Node, b: Node) -> Node:
+    (m, k), n, (i, j, term) = a.shape, b.shape[1], each_index(3)
+    product = Contraction((m, n, k), (m, n), (i, j), ((i, term), (term, j)))
+    return product(a.astype(FLOAT32), b.astype(FLOAT32))
+
+
+def try_subgroups(device: GpuDevice, subgroups: Subgroups) -> None:
+    session = device.open(replace(device.plain_limits, subgroups=subgroups))
+    for x in _numbers((70, 1024), FLOAT32), _numbers((19, 128), INT32):
+        if not np.array_equal(_loaded(session, _row_sums, x)()(), x.sum(1)):
+            raise Failed("it gives wrong results")
+
+
+def try_matrix_unit(device: GpuDevice, unit: MatrixUnit) -> float:
+    """Returns how many times as fast as the plain kernel it is."""
+    plain, limits = device.open(device.plain_limits), replace(device.plain_limits, matrix_unit=unit)
+    special = device.open(limits)
+    for dtype, (m, n, k) in zip(unit.dtypes * 2, CHECKED, strict=False):
+        a, b = _numbers((m, k), dtype), _numbers((k, n), dtype)
+        if not np.array_equal(
+            _loaded(special, _product, a, b)()(), a.astype(float) @ b.astype(float)
+        ):
+            raise Failed("it gives wrong results")
+    size = SMALLEST_TIMED
+    while True:
+        a = _numbers((size, size), unit.dtypes[0])
+        seconds, expected = _timed(_loaded(plain, _product, a, a))
+        if seconds > LONG_ENOUGH or size >= LARGEST_TIMED:
+            break
+        size *= 2
+    own_seconds, result = _timed(_loaded(special, _product, a, a))
+    if not np.array_equal(result, expected):
+        raise Failed("it gives wrong results")
+    if (speedup := seconds / own_seconds) < CLEAR_GAIN:
+        raise Failed(f"it is only {speedup:.2g} times as fast as the plain kernel")
+    return speedup
+
+
+def _timed(run: Callable[[], Callable[[], Array]]) -> tuple[float, Array]:
+    """The least time of a few runs, since other users only add time, and the result."""
+    result, times = run()(), []  # some drivers compile at the first
+    for _ in range(ROUNDS):
+        began = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - began)
+    return min(times), result
+
+
+def _first_to_pass(device: GpuDevice, offered: Sequence[Sequence[Any]]) -> list[object]:
+    """Its number, or else the last one's problem; and a matrix unit's speedup."""
+    for n, (first, second) in enumerate(offered):
+        try:
+            if first in MATRIX_UNITS:
+                unit = MATRIX_UNITS[first]._replace(is_emulated=second)
+                return [n, None, try_matrix_unit(device, unit)]
+            try_subgroups(device, Subgroups(first, second))
+            return [n, None, None]
+        except Failed as failure:
+            problem = str(failure)
+        except BuildError:  # any other error is no verdict: the card may only be full
+            problem = "the driver cannot build its kernel"
+    return [None, problem, None]
+
+
+def main(devices: Sequence[GpuDevice]) -> None:
+    """Tries the features on the command line, on the one of an API's devices that it names."""
+    identity, offered = sys.argv[1:]
+    device = next(x for x in devices if repr(x.identity) == identity)
+    child.report(_first_to_pass(device, json.loads(offered)))
+    os._exit(0)  # some drivers hang or crash as they are unloaded
