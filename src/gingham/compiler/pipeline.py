@@ -16,12 +16,8 @@ from gingham import settings
 from gingham.compiler.kernel.ir import AnyKernel
 from gingham.compiler.legalise.factoring import factor_broadcasts
 from gingham.compiler.legalise.narrow_floats import lower_narrow_floats
-<<<<<<< Updated upstream
-=======
 from gingham.compiler.legalise.operands import widen_operands
-from gingham.compiler.legalise.packing import pack_operands
 from gingham.compiler.legalise.scatters import sort_scatters
->>>>>>> Stashed changes
 from gingham.compiler.legalise.split_k import split_reductions
 from gingham.compiler.legalise.weights import pack_activations, pack_weights
 from gingham.compiler.legalise.winograd import use_winograd
@@ -67,11 +63,8 @@ PLAN_PASSES = [
     use_winograd,
     pack_weights,  # and activations again: Winograd's form has a GEMM of its own
     split_reductions,
-<<<<<<< Updated upstream
-    split_prologue,
-=======
     sort_scatters,
->>>>>>> Stashed changes
+    split_prologue,
     hoist_invariants,
     fuse_rows,
 ]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gingham.graph import dtypes, sizes
+from gingham.graph import dtypes
 from gingham.graph.dtypes import Shape
 from gingham.ops import reductions
 from gingham.ops.arguments import as_floats, axes_of, axis_of, cut, widened
@@ -41,19 +41,12 @@ def moments(
     wide = widened(value)
     over = axes_of("moments", axes, wide.ndim)
     sample = wide
-<<<<<<< Updated upstream
     # Neither the axes nor a length of one depend on the sizes, so all shapes share a program.
     thinned = [axis for axis in over if wide.shape[axis] > 1][:2]
     for axis in thinned:
         share = _PILOT_SHARE if len(thinned) == 1 else math.isqrt(_PILOT_SHARE)
-        sample = cut(sample, axis, 0, max(2, -(-wide.shape[axis] // share)))
-=======
-    if over:
-        longest = max(over, key=wide.shape.__getitem__)
-        length = wide.shape[longest]
-        least = sizes.minimum(length, _SHORTEST_PILOT) if len(over) == 1 else 0
-        sample = cut(wide, longest, 0, sizes.maximum(least, -(-length // _PILOT_SHARE)))
->>>>>>> Stashed changes
+        least = min(wide.shape[axis], _SHORTEST_PILOT) if len(thinned) == 1 else 2
+        sample = cut(sample, axis, 0, max(least, -(-wide.shape[axis] // share)))
     pilot = stop_gradient(_mean(sample, over))
     pilot = where(isfinite(pilot), pilot, 0)  # or an infinite mean would come out as NaN
     deviations = wide - pilot
