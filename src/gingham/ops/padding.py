@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from gingham.ops.arguments import cut
 from gingham.ops.creation import positions
-from gingham.ops.elementwise import clip, minimum
+from gingham.ops.elementwise import minimum
 from gingham.ops.gathering import gather_on
+from gingham.ops.shapes import flip
 from gingham.tracing.box import Box
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import as_tensor
+from gingham.tracing.layout import broadcast_to, concatenate
 from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
 
@@ -18,7 +21,6 @@ __all__ = ["pad"]
 
 # mode: (place, which may be out of range; size of the axis) -> the place to read
 _SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
-    "edge": lambda i, size: clip(i, 0, size - 1),
     "wrap": lambda i, size: i % size,
     "reflect": lambda i, size: minimum(i % (2 * size - 2), -i % (2 * size - 2)),
     "symmetric": lambda i, size: minimum(i % (2 * size), (-1 - i) % (2 * size)),
@@ -47,8 +49,8 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
     if mode == "constant":
         padded = _with_zeros(value, widths)
         return padded if constant_values is None else _filled(padded, widths, constant_values)
-    if mode not in _SOURCES:
-        raise ValueError(f"pad: the mode is constant, {', '.join(_SOURCES)}; not {mode!r}.")
+    if mode != "edge" and mode not in _SOURCES:
+        raise ValueError(f"pad: the mode is constant, edge, {', '.join(_SOURCES)}; not {mode!r}.")
     if constant_values is not None:
         raise ValueError(
             "pad: Argument `constant_values` can only be provided when `mode == 'constant'`, "
@@ -59,9 +61,25 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
             size = value.shape[axis]
             if not size:
                 raise ValueError(f"pad: axis {axis} is empty, so only a constant can extend it.")
-            places = positions((before + size + after,)) - before
-            value = gather_on(value, _SOURCES[mode](places, size), axis)
+            value = _extended(value, axis, before, after, mode)
     return value
+
+
+def _extended(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    """`x` padded along one axis: with slices of it, unless it is too short and must repeat."""
+    size, skipped = x.shape[axis], int(mode == "reflect")
+    if mode == "edge":
+        ends = (before, cut(x, axis, 0, 1)), (after, cut(x, axis, size - 1, None))
+        head, tail = (broadcast_to(y, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n, y in ends)
+    elif max(before, after) > size - skipped:
+        places = positions((before + size + after,)) - before
+        return gather_on(x, _SOURCES[mode](places, size), axis)
+    elif mode == "wrap":
+        head, tail = cut(x, axis, size - before, None), cut(x, axis, 0, after)
+    else:
+        head = flip(cut(x, axis, skipped, skipped + before), axis)
+        tail = flip(cut(x, axis, size - skipped - after, size - skipped), axis)
+    return concatenate([head, x, tail], axis)
 
 
 def _is_pairs(shape: tuple[int, ...], rank: int) -> bool:

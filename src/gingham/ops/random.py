@@ -13,14 +13,17 @@ from gingham.graph import dtypes
 from gingham.graph.dtypes import DType, Shape
 from gingham.ops import reductions
 from gingham.ops.arguments import as_floats, axis_of, widened
-from gingham.ops.elementwise import clip, exp, log
-from gingham.ops.gathering import gather, gather_on
+from gingham.ops.creation import zeros
+from gingham.ops.cumulative import cumsum
+from gingham.ops.elementwise import clip, exp, log, minimum
+from gingham.ops.gathering import gather, gather_along, gather_on
 from gingham.ops.rejection import betas, binomials, log_gammas
 from gingham.ops.sorting import argsort
 from gingham.ops.special import erfinv
 from gingham.ops.threefry import fraction, gaussian, long_word, open_fraction, words
 from gingham.tracing import layout
 from gingham.tracing.compiled import fused
+from gingham.tracing.control import scan
 from gingham.tracing.conversion import as_tensor
 from gingham.tracing.layout import as_shape
 from gingham.tracing.operators import where
@@ -40,6 +43,8 @@ __all__ = [
 ]
 
 _FEW_TIES = 256  # so many keys of 32 bits tie once in 100,000 draws
+_FEW_SAMPLES = 8  # of a categorical, up to which each draws noise for every class
+_TICKETS = 2**30  # shared among the classes
 _TRUNCATION = 2  # standard deviations
 
 
@@ -154,10 +159,31 @@ def categorical(seed: Any, logits: Any, num_samples: int, dtype: Any = "int32") 
     if not scores.ndim:
         raise ValueError("categorical needs logits with an axis of classes, not a scalar.")
     shape = (*scores.shape[:-1], int(num_samples), scores.shape[-1])
-    noise = -log(-log(open_fraction(seed, shape, scores.dtype)))  # Gumbel's
     # Without their maximum, large logits do not round the noise away.
     shifted = scores - reductions.max(scores, -1, keepdims=True)
+    if num_samples > _FEW_SAMPLES:
+        return _by_bisection(seed, exp(shifted), shape[:-1]).astype(dtype)
+    noise = -log(-log(open_fraction(seed, shape, scores.dtype)))  # Gumbel's
     return reductions.argmax(shifted[..., None, :] + noise, -1).astype(dtype)
+
+
+def _by_bisection(seed: Any, weights: Tensor, shape: Shape) -> Tensor:
+    """For each draw, the class into whose share of the running total a random integer falls.
+
+    The totals are integers, so that rounding cannot give a share to a class of no weight.
+    """
+    classes, axis = weights.shape[-1], weights.ndim - 1
+    shares = weights * (_TICKETS / reductions.sum(weights, axis, keepdims=True))
+    totals = cumsum((shares + 0.5).astype(dtypes.INT32), axis)
+    tickets = randint(seed, shape, 0, totals[..., -1:])
+
+    def bisect(passed: Tensor, leap: Tensor) -> tuple[Tensor, None]:
+        further = minimum(passed + leap, classes - 1)
+        is_passed = gather_along(totals, clip(further - 1, 0, None), axis) <= tickets
+        return where(is_passed, further, passed), None
+
+    leaps = 1 << np.arange(classes.bit_length(), dtype=np.int32)[::-1]
+    return as_tensor(scan(bisect, zeros(shape, dtypes.INT32), leaps)[0])
 
 
 @fused

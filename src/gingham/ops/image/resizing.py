@@ -4,8 +4,8 @@ A pixel's centre is at its index plus a half. Weights that fall outside the imag
 the others scaled to sum to one.
 
 Resizing 1080 rows to 224 turns each block of 135 into 28 in the same way, so the weights are only
-those from a few neighbouring blocks to one. Doubling is thus a three-tap filter, and sizes with no
-common factor are a plain matrix product.
+those from a few neighbouring blocks to one. Doubling is thus a three-tap filter, and where blocks
+would be long, each new pixel gathers the few that it needs.
 """
 
 import math
@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gingham.graph import dtypes
+from gingham.ops import reductions
 from gingham.ops.arguments import as_floats, axes_of, cut, widened
 from gingham.ops.creation import positions
-from gingham.ops.elementwise import maximum, sin
-from gingham.ops.gathering import gather_on, repeat
+from gingham.ops.elementwise import clip, maximum, sin
+from gingham.ops.gathering import gather_on, is_inside, repeat
 from gingham.ops.image.batches import as_batch, choice
 from gingham.ops.nn.windows import per_axis
 from gingham.ops.padding import pad
@@ -30,6 +31,7 @@ from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
 
 _NEGLIGIBLE_WEIGHT = 1e-4
+_GATHER_COST = 16  # multiply-adds of a matrix product, for each pixel that is gathered
 
 
 class _Kernel(NamedTuple):
@@ -158,9 +160,33 @@ def _resized(x: Tensor, axis: int, size: int, kernel: _Kernel, antialias: bool) 
     overhang = kernel.radius * stretch - 0.5 * old / new - 0.5  # in pixels, past the block's edge
     neighbours = min(max(0, math.ceil(overhang / old)), blocks - 1)
     grid = new, 2 * neighbours + 1, old
+    taps = math.ceil(2 * kernel.radius * stretch)
+    if grid[1] * old > _GATHER_COST * taps:
+        return _from_nearby(x, axis, size, kernel, stretch, taps)
     centres = (positions(grid, 0).astype(x.dtype) + 0.5) * (old / new)
     pixels = (positions(grid, 1) - neighbours) * old + positions(grid, 2)
     return _blended(x, axis, _weights(kernel, centres, pixels, stretch), blocks, neighbours)
+
+
+def _from_nearby(
+    x: Tensor, axis: int, size: int, kernel: _Kernel, stretch: float, taps: int
+) -> Tensor:
+    """`x` resampled along one axis, each new pixel from the `taps` under its filter."""
+    have = x.shape[axis]
+    centres = (np.arange(size) + 0.5) * (have / size)
+    first = np.floor(centres + 0.5 - kernel.radius * stretch)
+    pixels = as_tensor(first, dtypes.INT32) + positions((taps, size))
+    # From the first tap, a centre is a small number, which float32 holds well.
+    weights = _weights(
+        kernel, as_tensor(centres - first, x.dtype), positions((taps, size)), stretch
+    )
+    weights = where(is_inside(pixels, have), weights, 0)
+    weights = weights / reductions.sum(weights, 0)
+
+    box = Box()
+    *at, k = box.indices(*x.shape[:axis], size, *x.shape[axis + 1 :], taps)
+    under = gather_on(x, clip(pixels, 0, have - 1), axis)
+    return box.sum(at, (under, [*at[:axis], k, *at[axis:]]), (weights, [k, at[axis]]))
 
 
 def _weights(kernel: _Kernel, centres: Tensor, pixels: Tensor, stretch: Tensor | float) -> Tensor:

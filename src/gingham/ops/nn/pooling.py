@@ -5,14 +5,19 @@ Where a window has several maxima, the first gets the whole gradient.
 
 from typing import Any
 
+from gingham.graph import scalar
 from gingham.ops.creation import positions
 from gingham.ops.elementwise import maximum, minimum
+from gingham.ops.gathering import gather_on
 from gingham.ops.nn.support import in_float32
 from gingham.ops.nn.windows import DataFormat, Sizes, Slide, per_axis, slides, window_indices
 from gingham.tracing.box import Box
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import as_tensor
+from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
+
+_GATHER_COST = 2  # of an element, beside reading it in a window
 
 
 def max_pool(
@@ -128,7 +133,15 @@ def _pool_parts(how: str, x: Tensor, axis: int, count: int) -> Tensor:
     """`x` pooled along one axis into `count` equal intervals, each over the elements it touches."""
     size, box = x.shape[axis], Box()
     at = box.indices(*x.shape[:axis], count, *x.shape[axis + 1 :])
-    stride = size // count
+    stride, longest = size // count, size // count + 2
+    if size - (count - 1) * stride > _GATHER_COST * longest:  # windows drift far from any stride
+        part, tap = positions((count, longest), 0), positions((count, longest), 1)
+        element = part * size // count + tap
+        is_inside = (element * count < (part + 1) * size)[(..., *[None] * (x.ndim - axis - 1))]
+        under = gather_on(x, minimum(element, size - 1), axis)
+        windows = where(is_inside, under, scalar.identity(how, x.dtype))
+        read = windows, [*at[: axis + 1], box.index(longest), *at[axis + 1 :]]
+        return box.aggregate(how, at, read, first_wins=how == "max")
     element = at[axis] * stride + box.index(size - (count - 1) * stride)
     if size % count:  # element j touches part i if i * size < (j + 1) * count and the reverse
         box.require((element + 1) * count - at[axis] * size - 1, below=size + count - 1)

@@ -5,9 +5,11 @@ from typing import Any
 from gingham.graph import dtypes
 from gingham.ops import reductions
 from gingham.ops.arguments import axis_of
-from gingham.ops.creation import positions
+from gingham.ops.creation import positions, zeros
 from gingham.ops.elementwise import exp, log
+from gingham.ops.gathering import as_indices, is_inside
 from gingham.ops.nn.support import in_float32, with_gradient
+from gingham.ops.updates import put_rows
 from gingham.tracing.compiled import fused
 from gingham.tracing.control import while_loop
 from gingham.tracing.conversion import as_tensor
@@ -87,5 +89,11 @@ def multi_hot(x: Any, num_classes: int, axis: int = -1, dtype: Any = "float32") 
     become.
     """
     labels = as_tensor(x)
+    is_last = axis in (-1, labels.ndim)
+    if is_last and labels.ndim in (1, 2) and dtypes.is_integer(labels.dtype) and num_classes > 0:
+        at, empty = as_indices("multi_hot", labels), zeros((*labels.shape[:-1], num_classes), dtype)
+        starts = positions(at.shape, 0) * num_classes if at.ndim == 2 else 0
+        rows = where(is_inside(at, num_classes), starts + at, -1)
+        return put_rows(empty, at.ndim, rows, 1)
     hits = one_hot(labels, num_classes, axis, dtypes.BOOL)
     return reductions.any(hits, int(labels.ndim > 1)).astype(dtype)
