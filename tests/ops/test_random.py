@@ -112,6 +112,23 @@ def test_binomial(device):
     np.testing.assert_array_equal(certain, np.broadcast_to([[0], [9], [0], [np.nan]], (4, 2000)))
 
 
+@pytest.mark.parametrize(("n", "p"), [(20, 0.5), (100, 0.9), (19, 0.52), (1e9, 3e-9), (3e4, 0.01)])
+def test_binomial_on_both_sides_of_a_mean_of_ten(n, p):
+    with gingham.device("reference"):
+        counts = np.asarray(random.binomial(2, (50_000,), n, p))
+    exact = stats.binom(n, p)
+    low, high = exact.ppf([0.001, 0.999]).astype(int)
+    chances = np.diff([0, *exact.cdf(range(low, high)), 1])
+    assert_counted(counts.clip(low, high) - low, chances)
+
+
+@pytest.mark.parametrize("n", [2**24, 1e12, 3e38])
+def test_binomial_of_more_trials_than_a_float_can_count(n):
+    with gingham.device("reference"):
+        counts = np.asarray(random.binomial(2, (1000,), n, 0.3), "f8")
+    np.testing.assert_allclose(counts, 0.3 * n, rtol=1e-6, atol=3 * n**0.5)
+
+
 @pytest.mark.parametrize(
     ("low", "high", "dtype"),
     [
@@ -136,6 +153,9 @@ def test_randint_with_bounds_that_are_tensors(device):
 
 
 def test_categorical(device):
+    few = random.categorical(1, np.tile(np.float32([0, 1, -np.inf, 2]), (2500, 1)), 2)
+    assert_counted(np.ravel(few).clip(0, 2), special.softmax([0, 1, 2]))
+    assert 2 not in np.ravel(few)
     logits = np.float32([[0, 1, 2, -np.inf], [1e8, 1e8, 1e8, -1e8]])
     for row, samples in zip(logits, random.categorical(1, logits, 5000), strict=True):
         assert_counted(samples, special.softmax(row[:3].astype("float64")))

@@ -1,26 +1,28 @@
 """`pad`. Zeros are a view; the other modes read each new place from an old one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from gingham.ops.arguments import cut
+from gingham.graph.movement import Assemble, Placement
 from gingham.ops.creation import positions
-from gingham.ops.elementwise import minimum
+from gingham.ops.elementwise import clip, minimum
 from gingham.ops.gathering import gather_on
-from gingham.ops.shapes import flip
+from gingham.tracing import dispatch
 from gingham.tracing.box import Box
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import as_tensor
-from gingham.tracing.layout import broadcast_to, concatenate
 from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
 
 __all__ = ["pad"]
 
+MOST_SLICED_AXES = 3  # each triples the number of pieces
+
 # mode: (place, which may be out of range; size of the axis) -> the place to read
 _SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "edge": lambda i, size: clip(i, 0, size - 1),
     "wrap": lambda i, size: i % size,
     "reflect": lambda i, size: minimum(i % (2 * size - 2), -i % (2 * size - 2)),
     "symmetric": lambda i, size: minimum(i % (2 * size), (-1 - i) % (2 * size)),
@@ -49,37 +51,56 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
     if mode == "constant":
         padded = _with_zeros(value, widths)
         return padded if constant_values is None else _filled(padded, widths, constant_values)
-    if mode != "edge" and mode not in _SOURCES:
-        raise ValueError(f"pad: the mode is constant, edge, {', '.join(_SOURCES)}; not {mode!r}.")
+    if mode not in _SOURCES:
+        raise ValueError(f"pad: the mode is constant, {', '.join(_SOURCES)}; not {mode!r}.")
     if constant_values is not None:
         raise ValueError(
             "pad: Argument `constant_values` can only be provided when `mode == 'constant'`, "
             f"not {mode!r}."
         )
+    for axis, (size, pair) in enumerate(zip(value.shape, widths, strict=True)):
+        if any(pair) and not size:
+            raise ValueError(f"pad: axis {axis} is empty, so only a constant can extend it.")
+    # Slices of the tensor make its margins, unless it is so short that it must repeat.
     for axis, (before, after) in enumerate(widths):
-        if before or after:
-            size = value.shape[axis]
-            if not size:
-                raise ValueError(f"pad: axis {axis} is empty, so only a constant can extend it.")
-            value = _extended(value, axis, before, after, mode)
-    return value
+        size = value.shape[axis]
+        is_short = mode != "edge" and max(before, after) > max(0, size - (mode == "reflect"))
+        if is_short or (before + after and sum(map(any, widths)) > MOST_SLICED_AXES):
+            places = positions((before + size + after,)) - before
+            value, widths[axis] = gather_on(value, _SOURCES[mode](places, size), axis), [0, 0]
+    pieces, placements = zip(*_pieces(value, widths, mode), strict=True)
+    shape = tuple(size + sum(pair) for size, pair in zip(value.shape, widths, strict=True))
+    return dispatch.apply(Assemble(shape, placements), *pieces)
 
 
-def _extended(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
-    """`x` padded along one axis: with slices of it, unless it is too short and must repeat."""
+def _pieces(
+    x: Tensor, widths: list[list[int]], mode: str, axis: int = 0
+) -> Iterator[tuple[Tensor, Placement]]:
+    """The parts of `x` padded along the axes from `axis` on, each with its place on those."""
+    if axis == x.ndim:
+        yield x, ()
+        return
+    (before, after), size = widths[axis], x.shape[axis]
+    parts = [(x, before)]
+    parts += [(_margin(x, axis, before, mode, is_first=True), 0)] if before else []
+    parts += [(_margin(x, axis, after, mode, is_first=False), before + size)] if after else []
+    for part, start in parts:
+        for piece, placement in _pieces(part, widths, mode, axis + 1):
+            yield piece, ((start, 1), *placement)
+
+
+def _margin(x: Tensor, axis: int, width: int, mode: str, *, is_first: bool) -> Tensor:
+    """What goes before or after `x` along an axis."""
     size, skipped = x.shape[axis], int(mode == "reflect")
-    if mode == "edge":
-        ends = (before, cut(x, axis, 0, 1)), (after, cut(x, axis, size - 1, None))
-        head, tail = (broadcast_to(y, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n, y in ends)
-    elif max(before, after) > size - skipped:
-        places = positions((before + size + after,)) - before
-        return gather_on(x, _SOURCES[mode](places, size), axis)
-    elif mode == "wrap":
-        head, tail = cut(x, axis, size - before, None), cut(x, axis, 0, after)
-    else:
-        head = flip(cut(x, axis, skipped, skipped + before), axis)
-        tail = flip(cut(x, axis, size - skipped - after, size - skipped), axis)
-    return concatenate([head, x, tail], axis)
+    start, step = {
+        "edge": (0 if is_first else size - 1, 0),
+        "wrap": (size - width if is_first else 0, 1),
+    }.get(mode, (width - 1 + skipped if is_first else size - 1 - skipped, -1))
+    box = Box()
+    output = box.indices(*x.shape[:axis], width, *x.shape[axis + 1 :])
+    return box.sum(
+        output, (x, [i * step + start if n == axis else i for n, i in enumerate(output)])
+    )
 
 
 def _is_pairs(shape: tuple[int, ...], rank: int) -> bool:

@@ -8,18 +8,21 @@ from typing import Any
 from gingham.graph import dtypes
 from gingham.ops import reductions
 from gingham.ops.creation import zeros_like
-from gingham.ops.elementwise import exp, floor, log, log1p, sqrt
+from gingham.ops.elementwise import exp, floor, log, log1p, minimum, sqrt
 from gingham.ops.floats import isfinite
 from gingham.ops.nn.activations import sigmoid
 from gingham.ops.nn.support import with_gradient
 from gingham.ops.special import gammainc
-from gingham.ops.threefry import gaussian, open_fraction, words
+from gingham.ops.threefry import gaussian, open_fraction
 from gingham.tracing import layout
 from gingham.tracing.control import while_loop
 from gingham.tracing.conversion import as_tensor
 from gingham.tracing.differentiate import grad, stop_gradient
 from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
+
+_SMALLEST_REJECTED_MEAN = 10  # of a binomial
+_NEGLIGIBLE_MASS = 1e-12  # rounding can leave a uniform value that is never used up
 
 
 def log_gammas(seed: Any, alpha: Tensor) -> Tensor:
@@ -71,31 +74,63 @@ def betas(seed: Any, alpha: Tensor, beta: Tensor) -> Tensor:
 
 
 def binomials(seed: Any, trials: Tensor, chance: Tensor) -> Tensor:
-    """Binomial variates: how many of `trials` uniform values lie below `chance`.
-
-    They are counted by bisection. The values' median is a beta variate, and it settles half of them
-    (Devroye, "Non-Uniform Random Variate Generation", X.4).
-    """
+    """Binomial variates. The rarer outcome is counted, by one method or another for its mean."""
     trials, chance = stop_gradient(trials), stop_gradient(chance)
     is_valid = (trials >= 0) & isfinite(trials) & (chance >= 0) & (chance <= 1)
+    n, p = where(is_valid, floor(trials), 0), where(is_valid, minimum(chance, 1 - chance), 0)
+    is_small = n * p < _SMALLEST_REJECTED_MEAN
+    few = _by_inversion(seed, where(is_small, n, 0), p)
+    count = where(is_small, few, _by_transformed_rejection(seed, n, p, is_small))
+    return where(is_valid, where(chance > 0.5, n - count, count), math.nan)
 
-    def halve(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        stream, left, p, successes = state
-        rank = floor(left / 2) + 1
-        median = betas(layout.stack(words(seed, (), stream)), rank, left + 1 - rank)
-        is_below = (left > 0) & ((median < p) | (p >= 1))
-        return (
-            stream + 1,
-            where(is_below, left - rank, rank - 1),
-            where(is_below, where(p >= 1, 1, (p - median) / (1 - median)), p / median),
-            where(is_below, successes + rank, successes),
+
+def _by_inversion(seed: Any, n: Tensor, p: Tensor) -> Tensor:
+    """Each count's probability is taken from a uniform value in turn, until that is used up."""
+
+    def goes_on(state: tuple[Tensor, ...]) -> Tensor:
+        count, left, mass = state
+        return (left > mass) & (mass > _NEGLIGIBLE_MASS) & (count < n)
+
+    def step(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        count, left, mass = state
+        following = count + 1, left - mass, mass * (n - count) / (count + 1) * (p / (1 - p))
+        return tuple(where(goes_on(state), *pair) for pair in zip(following, state, strict=True))
+
+    start = zeros_like(p), open_fraction(seed, p.shape, p.dtype), exp(n * log1p(-p))
+    return as_tensor(while_loop(lambda state: reductions.any(goes_on(state)), step, start)[0])
+
+
+def _by_transformed_rejection(seed: Any, n: Tensor, p: Tensor, skipped: Tensor) -> Tensor:
+    """Hoermann's BTRS, for `p <= 1/2` and a mean of ten or more. Over 70% of candidates pass.
+
+    See "The generation of binomial random variates" (1993), which gives the constants.
+    """
+    deviation, mode = sqrt(n * p * (1 - p)), floor((n + 1) * p)
+    b = 1.15 + 2.53 * deviation
+    a, height = -0.0873 + 0.0248 * b + 0.01 * p, (2.83 + 5.1 / b) * deviation
+
+    def attempt(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        stream, done, found = state
+        u, v = (open_fraction(seed, p.shape, p.dtype, stream + k) for k in (0, 1))
+        edge = minimum(u, 1 - u)
+        k = floor((2 * a / edge + b) * (u - 0.5) + (n * p + 0.5))
+        # The log of P(k) / P(mode), by Stirling's series, with its large terms cancelled.
+        beyond = k - mode
+        log_ratio = (
+            beyond * log(p * (n - k + 1) / ((1 - p) * (k + 1)))
+            - (mode + 0.5) * log1p(beyond / (mode + 1))
+            - (n - mode + 0.5) * log1p(-beyond / (n - mode + 1))
+            + (_stirling_tail(mode) + _stirling_tail(n - mode))
+            - (_stirling_tail(k) + _stirling_tail(n - k))
         )
+        accepted = (k >= 0) & (k <= n) & (log(v * height / (a / (edge * edge) + b)) <= log_ratio)
+        return stream + 2, done | accepted, where(done, found, k)
 
-    start = (
-        as_tensor(0, dtypes.UINT32),
-        where(is_valid, floor(trials), 0),
-        chance,
-        zeros_like(chance),
-    )
-    successes = while_loop(lambda state: reductions.any(state[1] > 0), halve, start)[3]
-    return where(is_valid, successes, math.nan)
+    start = as_tensor(1, dtypes.UINT32), skipped, zeros_like(p)
+    return as_tensor(while_loop(lambda state: ~reductions.all(state[1]), attempt, start)[2])
+
+
+def _stirling_tail(k: Tensor) -> Tensor:
+    """`log(k!)` less Stirling's formula for it."""
+    r = 1 / (k + 1)
+    return r * (1 / 12 - r * r * (1 / 360 - r * r / 1260))
