@@ -42,6 +42,7 @@ def test_adam_is_the_epilogue_of_the_gradient_and_writes_in_place():
     assert (len(plan.launches), arena_bytes(plan)) == (1, 0)
 
 
+@pytest.mark.usefixtures("unfused_attention")
 def test_attention_and_its_gradient_hold_two_matrices_of_scores():
     def loss(q, k, v):
         return ops.sum((ops.nn.softmax(q @ k.T) @ v) ** 2)
@@ -50,6 +51,7 @@ def test_attention_and_its_gradient_hold_two_matrices_of_scores():
     assert arena_bytes(plan) < 2.1 * 4 * 1024 * 1024
 
 
+@pytest.mark.usefixtures("unfused_attention")
 def test_long_attention_holds_whole_only_the_scores_that_its_gradient_needs():
     def attend(q, k, v):
         return ops.nn.softmax(ops.einsum("bqd,bkd->bqk", q, k)) @ v

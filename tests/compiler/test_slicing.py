@@ -66,6 +66,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("make_device", [Emulator, CpuDevice])
 @pytest.mark.parametrize(("batch", "heads"), [(6, 2), (7, 1), (1, 3)])
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.usefixtures("unfused_attention")
 def test_attention_in_slices_is_the_interpreters(name, batch, heads, make_device):
     shape = (batch, 67, heads, 4)
     graph = graph_of_function(FUNCTIONS[name], shape, shape, shape)

@@ -6,9 +6,8 @@ import pytest
 import gingham
 from gingham.backends.device import DeviceError
 from gingham.graph.node import Type
-from gingham.tracing import dispatch
+from gingham.tracing import compiled, dispatch
 from gingham.tracing.cell import Cell
-from gingham.tracing import compiled
 from gingham.tracing.compiled import RecompilationWarning
 
 ONES = np.ones(3, "f4")

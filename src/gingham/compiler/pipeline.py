@@ -24,6 +24,7 @@ from gingham.compiler.legalise.winograd import use_winograd
 from gingham.compiler.loops.ir import Function
 from gingham.compiler.loops.verify import verify
 from gingham.compiler.passes.accumulation import merge_terms
+from gingham.compiler.passes.attention import fuse_attention
 from gingham.compiler.passes.composites import expand_composites
 from gingham.compiler.passes.gathers import sink_gathers
 from gingham.compiler.passes.normalise import normalise
@@ -42,6 +43,7 @@ from gingham.compiler.target import FEWEST_BUFFERS, Target
 from gingham.graph.node import Graph
 
 GRAPH_PASSES: list[Callable[..., Graph]] = [
+    fuse_attention,
     simplify,
     expand_composites,
     pass_totals,

@@ -148,6 +148,8 @@ class _Batcher:
                 results = _gained_axis(again.outputs, forward.outputs)
                 return Checkpoint(count, again).unpack(*self._force(inputs, node.inputs, results))
             case Composite() if any(batched):
+                if wider := node.op.batched(inputs, batched):
+                    return wider
                 plain = node.op.graph(*[x.type for x in node.inputs])
                 return self.graph(plain, batched).inline(inputs)
             case HostCall() if any(batched):

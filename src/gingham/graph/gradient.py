@@ -22,6 +22,7 @@ def backpropagate(
     """
     nodes = ancestors(outputs, stop=inputs) if through is None else through
     active = differentiable(inputs, nodes)
+    passable = active.intersection(nodes).difference(inputs)
     gradients: dict[Node, Node] = {}
     by_result: dict[Node, dict[int, Node]] = {}
 
@@ -50,11 +51,27 @@ def backpropagate(
         for node in reversed(nodes):
             if node in gradients or node in by_result:
                 origin.set(node.origin and f"gradient of {node.origin}")
-                for operand, gradient in zip(node.inputs, propagate(node), strict=True):
+                found = _past_attention(node, gradients.get(node), active, passable)
+                for operand, gradient in found or zip(node.inputs, propagate(node), strict=True):
                     receive(operand, gradient)
     finally:
         origin.set(outer)
     return [gradients.get(node) for node in inputs]
+
+
+def _past_attention(
+    node: Node, upstream: Node | None, active: set[Node], passable: set[Node]
+) -> list[tuple[Node, Node | None]]:
+    """If `node` is attention written out by hand: its operands' gradients, by the composite."""
+    from gingham.graph.recognition import recognise  # composites are themselves differentiated here
+
+    match = recognise(node)
+    if not match or not passable.issuperset(active.intersection(match.inner)):
+        return []
+    sources = [x for x in dict.fromkeys(match.operands) if x in active]
+    between = ancestors([match.fused], stop=match.operands)
+    found = backpropagate([match.fused], [upstream], sources, between)
+    return list(zip(sources, found, strict=True))
 
 
 def differentiable(inputs: Sequence[Node], nodes: Sequence[Node]) -> set[Node]:

@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from gingham.graph import dtypes
+from gingham.graph.coins import Coins
+from gingham.graph.contraction import full
 from gingham.graph.dtypes import DType, Shape
+from gingham.graph.node import Type
 from gingham.ops import reductions
 from gingham.ops.arguments import as_floats, axis_of, widened
 from gingham.ops.creation import zeros
@@ -20,8 +23,16 @@ from gingham.ops.gathering import gather, gather_along, gather_on
 from gingham.ops.rejection import betas, binomials, log_gammas
 from gingham.ops.sorting import argsort
 from gingham.ops.special import erfinv
-from gingham.ops.threefry import fraction, gaussian, long_word, open_fraction, words
-from gingham.tracing import layout
+from gingham.ops.threefry import (
+    as_seed,
+    check_shape,
+    fraction,
+    gaussian,
+    long_word,
+    open_fraction,
+    words,
+)
+from gingham.tracing import dispatch, layout
 from gingham.tracing.compiled import fused
 from gingham.tracing.control import scan
 from gingham.tracing.conversion import as_tensor
@@ -269,16 +280,14 @@ def _coins(seed: Any, shape: Shape, rate: float) -> Tensor:
     """Dropout's mask: booleans that are false with probability `rate`.
 
     Random bits are the cost of dropout, so a pair of words decides four elements, unless rounding
-    to 16 bits would change a rare outcome by 0.1%. All four are in one row of the batch, so that a
-    device with a share of the batch draws only its own.
+    to 16 bits would change a rare outcome by 0.1%.
     """
-    rows = shape[:1] if len(shape) > 1 else ()
-    size, bits = math.prod(shape[len(rows) :]), 16 if 0.01 <= rate <= 0.99 else 32
-    limit = min(round(rate * 2**bits), 2**bits - 1)
-    draws = words(seed, (*rows, -(-size * bits // 64)))
-    if bits == 16:
-        draws = [half for word in draws for half in (word >> 16, word & 0xFFFF)]
-    return layout.concatenate([draw >= limit for draw in draws], -1)[..., :size].reshape(shape)
+    bits = 16 if 0.01 <= rate <= 0.99 else 32
+    coins = Coins(min(round(rate * 2**bits), 2**bits - 1), bits)
+    rows, _, draws = coins.layout(shape)
+    check_shape((*rows, draws))
+    like = Type(shape, dtypes.BOOL)
+    return dispatch.build(lambda key: coins.unpack(key, full(like)), as_seed(seed))[0]
 
 
 def _scaled(z: Tensor, mean: Any, stddev: Any, dtype: DType) -> Tensor:

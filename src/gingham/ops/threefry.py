@@ -12,6 +12,7 @@ import numpy as np
 
 from gingham.graph import dtypes
 from gingham.graph.affine import each_index, flat_offset
+from gingham.graph.coins import encrypt
 from gingham.graph.contraction import Iota
 from gingham.graph.dtypes import DType, Shape
 from gingham.graph.node import Node
@@ -21,24 +22,6 @@ from gingham.ops.floats import format_of
 from gingham.tracing import dispatch
 from gingham.tracing.conversion import as_tensor
 from gingham.tracing.tensor import Tensor
-
-_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
-_KEY_PARITY = 0x1BD11BDA
-_ROUNDS = 20
-
-
-def encrypt(key0: Node, key1: Node, a: Node, b: Node) -> list[Node]:
-    """The two uint32 words that Threefry-2x32 gives for a key and the counter `(a, b)`."""
-    keys = key0, key1, key0.call("xor", key1).call("xor", _KEY_PARITY)
-    a, b = a + key0, b + key1
-    for step in range(_ROUNDS):
-        turn = _ROTATIONS[step % len(_ROTATIONS)]
-        a = a + b
-        b = ((b << turn) | (b >> (32 - turn))).call("xor", a)
-        if step % 4 == 3:
-            injection = step // 4 + 1
-            a, b = a + keys[injection % 3], b + (keys[(injection + 1) % 3] + injection)
-    return [a, b]
 
 
 def as_seed(seed: Any) -> Tensor:
@@ -52,10 +35,15 @@ def as_seed(seed: Any) -> Tensor:
     return value if value.shape else value * np.array([1, 0], dtypes.UINT32)
 
 
-def words(seed: Any, shape: Shape, stream: Any = 0) -> list[Tensor]:
-    """Two random uint32 tensors. Each `stream` of a seed is independent of the others."""
+def check_shape(shape: Shape) -> None:
+    """Raises ValueError unless each element can have a counter of its own."""
     if any(size < 0 for size in shape) or math.prod(shape) > MOST_POSITIONS:
         raise ValueError(f"A random tensor has 0 to {MOST_POSITIONS} elements, not shape {shape}.")
+
+
+def words(seed: Any, shape: Shape, stream: Any = 0) -> list[Tensor]:
+    """Two random uint32 tensors. Each `stream` of a seed is independent of the others."""
+    check_shape(shape)
 
     def draw(key0: Node, key1: Node, number: Node) -> list[Node]:
         index = Iota(shape, flat_offset(each_index(len(shape)), shape))()

@@ -11,6 +11,7 @@ from gingham import activity, settings
 from gingham.backends.device import Device, DeviceError, Executable, HostStorage, Storage
 from gingham.backends.interpreter import Interpreter
 from gingham.graph.calls import HostCall
+from gingham.graph.composite import Composite
 from gingham.graph.contraction import Contraction
 from gingham.graph.control import Scan, While, all_nodes, bodies
 from gingham.graph.node import Graph, Node, Type
@@ -96,6 +97,8 @@ def work(nodes: Iterable[Node]) -> float:
                 total += length * (work(body.nodes) + 1000 * len(body.nodes))  # Python's share
             case While():
                 return math.inf
+            case Composite() as composite:
+                total += work(composite.graph(*[x.type for x in node.inputs]).nodes)
             case _:
                 total += node.size + sum(work(body.nodes) for body in bodies(node))
     return total

@@ -41,7 +41,7 @@ def lower_narrow_floats(launch: Launch, target: Target) -> list[Launch]:
                 dtypes.unsigned(x.dtype) if x.dtype in emulated else x.dtype
             ).number
         if source in emulated:
-            return _widen(value, source).number
+            return widen(value, source).number
         if x.dtype in emulated:
             return _narrow(value, x.dtype).number
         return _in_halves(value) if x.dtype == FLOAT16 and target.has_half_arithmetic else None
@@ -94,7 +94,7 @@ class _Format(NamedTuple):
 _FORMATS = {dtype: _Format.of(dtype) for dtype in dtypes.NARROW_FLOATS}
 
 
-def _widen(stored: Value, dtype: DType) -> Value:
+def widen(stored: Value, dtype: DType) -> Value:
     """The float32 that a narrow float's bits stand for."""
     form, bits = _FORMATS[dtype], stored.cast(UINT32)
     if dtype == dtypes.BFLOAT16:

@@ -65,6 +65,12 @@ def exp(x: Expression) -> Expression:
     return (p + 1) * _power_of_two(half) * _power_of_two(n - half)
 
 
+def exp_of_negative(x: Expression) -> Expression:
+    """Quicker than `exp`, for `x <= 0`. What would be denormal is zero."""
+    n, p = _reduced(_at_least(x, -88))
+    return _power_of_two(n).call("fma", p, _power_of_two(n))
+
+
 def _expm1_of_negative(x: Expression) -> Expression:
     n, p = _reduced(_at_least(x, -20))
     return _power_of_two(n).call("fma", p, _power_of_two(n) - 1)

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from gingham.graph import dtypes
+from gingham.graph.attention import Attention, Step
+from gingham.graph.dtypes import Shape
 from gingham.ops.arguments import widened
 from gingham.ops.creation import positions
-from gingham.ops.elementwise import tanh
-from gingham.ops.nn.probabilities import softmax
-from gingham.tracing.box import Box
+from gingham.tracing import dispatch
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import as_tensor, promoted
-from gingham.tracing.operators import where
+from gingham.tracing.layout import transpose
 from gingham.tracing.tensor import Tensor
 
 
@@ -39,6 +39,9 @@ def dot_product_attention(
     is true, and with `is_causal` only those up to its own index. A query that may see no key gets
     the mean of the values, never NaN.
 
+    Long sequences never have their scores stored, and keys that are hidden from a whole block of
+    queries are not read.
+
     >>> x = ops.zeros((1, 2, 1, 4))  # equal logits, so each query averages the values that it sees
     >>> value = ops.reshape([2.0, 4.0], (1, 2, 1, 1))
     >>> ops.nn.dot_product_attention(x, x, value, is_causal=True).ravel().tolist()
@@ -47,29 +50,39 @@ def dot_product_attention(
     q, k, v = promoted(query, key, value, to_float=True)
     _check_shapes(q, k, v)
     (batch, queries, heads, depth), (_, keys, groups, width) = q.shape, v.shape
-    sharing = [heads // groups] if heads > groups else []
-
-    box = Box()
-    n, g, *h, i, j, d = box.indices(batch, groups, *sharing, queries, keys, depth)
-    grouped = widened(q).reshape(batch, queries, groups, *sharing, depth)
-    products = box.sum([n, g, *h, i, j], (grouped, [n, i, g, *h, d]), (widened(k), [n, j, g, d]))
-    logits = products.reshape(batch, heads, queries, keys)
-    logits = logits * as_tensor(1 / math.sqrt(depth) if scale is None else scale, logits.dtype)
+    logits, wide = (batch, heads, queries, keys), dtypes.widened(q.dtype)
+    if scale is None or isinstance(scale, int | float | np.generic):
+        steps = [Step("scale", 1 / math.sqrt(depth) if scale is None else float(scale))]
+    else:
+        steps, q = [], widened(q) * _for_each_query(as_tensor(scale, wide), logits)
+    operands = []
     if bias is not None:
-        logits = logits + _fitted("bias", as_tensor(bias, logits.dtype), logits)
+        given = (
+            bias if isinstance(bias, Tensor) and bias.dtype == v.dtype else as_tensor(bias, wide)
+        )
+        steps.append(Step("bias"))
+        operands.append(_fitted("bias", given, logits))
     if soft_cap is not None:
-        logits = soft_cap * tanh(logits / soft_cap)
-    lowest = float(np.finfo(logits.dtype).min) / 2
+        steps += [Step("scale", 1 / soft_cap), Step("tanh"), Step("scale", float(soft_cap))]
+    lowest = float(np.finfo(wide).min) / 2
     if mask is not None:
-        logits = where(_fitted("mask", as_tensor(mask, dtypes.BOOL), logits), logits, lowest)
+        steps.append(Step("mask", lowest))
+        operands.append(_fitted("mask", as_tensor(mask, dtypes.BOOL), logits))
     if is_causal:
-        logits = where(positions(logits.shape, 3) <= positions(logits.shape, 2), logits, lowest)
-    weights = softmax(logits).astype(v.dtype).reshape(products.shape)
+        steps.append(Step("mask", lowest if operands else -math.inf))  # alone, it empties no row
+        operands.append(positions(logits, 3) <= positions(logits, 2))
 
-    box = Box()
-    n, i, g, *h, d, j = box.indices(batch, queries, groups, *sharing, width, keys)
-    mixed = box.sum([n, i, g, *h, d], (weights, [n, g, *h, i, j]), (v, [n, j, g, d]))
+    op = Attention("BiGHd", "BjGd", "BjGe", "BGHij", "BiGHe", tuple(steps))
+    grouped = [by_key_heads(x, 1, groups) for x in operands]
+    mixed, _ = dispatch.build(op.unpack, by_key_heads(q, 2, groups), k, v, *grouped)
     return mixed.reshape(batch, queries, heads, width)
+
+
+def by_key_heads(x: Tensor, axis: int, groups: int) -> Tensor:
+    """`x` with its axis of heads as two: the key heads, and the query heads that share each."""
+    heads = x.shape[axis]
+    split = (groups, heads // groups) if heads != 1 else (1, 1)
+    return x.reshape((*x.shape[:axis], *split, *x.shape[axis + 1 :]))
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -84,11 +97,17 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def _fitted(name: str, x: Tensor, logits: Tensor) -> Tensor:
-    pairs = zip(x.shape[::-1], logits.shape[::-1], strict=False)
-    if x.ndim > logits.ndim or any(have not in (1, want) for have, want in pairs):
+def _fitted(name: str, x: Tensor, logits: Shape) -> Tensor:
+    """`x` with the four axes of the logits."""
+    pairs = zip(x.shape[::-1], logits[::-1], strict=False)
+    if x.ndim > len(logits) or any(have not in (1, want) for have, want in pairs):
         raise ValueError(
             f"dot_product_attention: a {name} of shape {x.shape} does not broadcast to "
-            f"(batch, heads, queries, keys), which is {logits.shape}."
+            f"(batch, heads, queries, keys), which is {logits}."
         )
-    return x
+    return x.reshape((*[1] * (len(logits) - x.ndim), *x.shape))
+
+
+def _for_each_query(scale: Tensor, logits: Shape) -> Tensor:
+    """A scale of the logits, as one of the queries."""
+    return transpose(_fitted("scale", scale, (*logits[:3], 1)), (0, 2, 1, 3))

@@ -3,13 +3,15 @@
 from typing import Any
 
 from gingham.graph import dtypes
+from gingham.graph.softmax import Softmax
 from gingham.ops import reductions
-from gingham.ops.arguments import axis_of
+from gingham.ops.arguments import axes_of, axis_of
 from gingham.ops.creation import positions, zeros
 from gingham.ops.elementwise import exp, log
 from gingham.ops.gathering import as_indices, is_inside
 from gingham.ops.nn.support import in_float32, with_gradient
 from gingham.ops.updates import put_rows
+from gingham.tracing import dispatch
 from gingham.tracing.compiled import fused
 from gingham.tracing.control import while_loop
 from gingham.tracing.conversion import as_tensor
@@ -28,9 +30,8 @@ def exponentials(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor, Tensor]:
 @in_float32
 def softmax(x: Tensor, axis: int | None = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along `axis`, or over all axes if that is None, without overflow."""
-    _, powers, total = exponentials(x, axis)
-    y = powers * (1 / total)
-    return with_gradient(y, lambda g: y * (g - reductions.sum(g * y, axis, keepdims=True)), x)
+    axes = tuple(n - x.ndim for n in axes_of("softmax", axis, x.ndim))
+    return dispatch.build(Softmax(axes).unpack, x)[0]
 
 
 @in_float32

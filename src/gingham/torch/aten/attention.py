@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from gingham import ops
+from gingham.graph.attention import Attention, AttentionGradient, Step
+from gingham.graph.softmax import Softmax
 from gingham.ops.creation import positions
 from gingham.ops.gathering import as_indices, gather
-from gingham.ops.nn.support import with_gradient
+from gingham.ops.nn.attention import by_key_heads
 from gingham.torch.aten.table import lowers
-from gingham.torch.values import Value, gradients
-from gingham.tracing.box import Box
+from gingham.torch.values import Value
+from gingham.tracing import dispatch
 from gingham.tracing.tensor import Tensor
 
 _MEAN = 1  # PyTorch's number for that reduction of a loss
@@ -18,10 +20,7 @@ _MEAN = 1  # PyTorch's number for that reduction of a loss
 
 def _safe_softmax(x: Tensor, axis: int) -> Tensor:
     """A softmax that gives zeros, not NaN, for a row that is all minus infinity."""
-    peak = ops.max(x, axis, keepdims=True)
-    powers = ops.exp(x - ops.where(peak == -math.inf, 0, peak))
-    y = powers * ops.divide_no_nan(1, ops.sum(powers, axis, keepdims=True))
-    return with_gradient(y, lambda g: y * (g - ops.sum(g * y, axis, keepdims=True)), x)
+    return dispatch.build(Softmax((axis - x.ndim,), is_safe=True).unpack, x)[0]
 
 
 def _along(formula: Callable[[Tensor, int], Tensor]) -> Callable[..., Value]:
@@ -50,42 +49,50 @@ def nll_loss_backward(upstream: Value, x: Value, target: Value, *options: Any) -
 
 
 def _by_key_heads(x: Value, groups: int) -> Value:
-    return x.view([x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+    """`x` with its heads as two axes: the key heads, and the query heads that share each."""
+    return x.widened().view([x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
 
 
-def _logits(q: Value, k: Value, is_causal: bool, mask: Value | None, scale: float | None) -> Tensor:
-    """Attention's scaled and masked scores, from operands of (batch, heads, length, depth).
-
-    Neighbouring heads may share their keys, as in grouped-query attention.
-    """
-    grouped, box = _by_key_heads(q, k.shape[1]), Box()
-    n, g, h, i, j, d = box.indices(*grouped.shape[:4], *k.shape[2:])
-    products = box.sum([n, g, h, i, j], grouped.at(n, g, h, i, d), k.at(n, g, j, d))
-    logits = products.reshape(*q.shape[:3], k.shape[2])
-    logits = logits * (1 / math.sqrt(max(1, q.shape[3])) if scale is None else scale)
-    logits = logits if mask is None else logits + mask.logical
+def _composite(
+    q: Value, k: Value, v: Value, is_causal: bool, mask: Value | None, scale: float | None
+) -> tuple[Attention, list[Value], list[Tensor]]:
+    """Attention on (batch, heads, length, depth) in any physical order, and its inputs."""
+    groups, logits = k.shape[1], (*q.shape[:3], k.shape[2])
+    steps = [Step("scale", 1 / math.sqrt(max(1, q.shape[3])) if scale is None else scale)]
+    operands = []
+    if mask is not None:
+        steps.append(Step("bias"))
+        operands.append(mask.in_order(range(4)))
     if is_causal:
-        return ops.where(positions(logits.shape, 3) > positions(logits.shape, 2), -math.inf, logits)
-    return logits
-
-
-def _attend(q: Value, k: Value, v: Value, *options: Any) -> Value:
-    weights = Value(_safe_softmax(_logits(q, k, *options), -1))
-    grouped, box = _by_key_heads(weights, v.shape[1]), Box()
-    batch, groups, sharing, queries, keys = grouped.shape
-    n, i, g, h, d, j = box.indices(batch, queries, groups, sharing, v.shape[3], keys)
-    mixed = box.sum([n, i, g, h, d], grouped.at(n, g, h, i, j), v.at(n, g, j, d))
-    return Value(mixed.reshape(batch, queries, q.shape[1], v.shape[3]), (0, 2, 1, 3))
+        steps.append(Step("mask", -math.inf))
+        operands.append(positions(logits, 3) <= positions(logits, 2))
+    values = [_by_key_heads(q, groups), k.widened(), v.widened()]
+    pairs = zip(values, ("BGHid", "BGjd", "BGje"), strict=True)
+    query, key, value = ("".join(x.to_physical(axes)) for x, axes in pairs)
+    op = Attention(query, key, value, "BGHij", "BiGHe", tuple(steps), is_safe=True)
+    return (
+        op,
+        values,
+        [*[x.physical for x in values], *[by_key_heads(x, 1, groups) for x in operands]],
+    )
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
 def attention(q: Value, k: Value, v: Value, _dropout: float, *options: Any) -> tuple[Value, Tensor]:
-    q, k, v = q.widened(), k.widened(), v.widened()
-    return _attend(q, k, v, *options), ops.logsumexp(_logits(q, k, *options), -1)
+    op, _, inputs = _composite(q, k, v, *options)
+    mixed, statistics = dispatch.build(op.unpack, *inputs)
+    batch, heads, queries, _ = q.shape
+    logsumexp = (statistics[0] + ops.log(statistics[1])).reshape(batch, heads, queries)
+    return Value(mixed.reshape(batch, queries, heads, v.shape[3]), (0, 2, 1, 3)), logsumexp
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
 def attention_backward(upstream: Value, q: Value, k: Value, v: Value, *rest: Any) -> list[Value]:
-    _result, _logsumexp, _dropout, *options = rest
-    wide = q.widened(), k.widened(), v.widened()
-    return gradients(lambda *operands: _attend(*operands, *options), upstream, *wide)
+    result, logsumexp, _dropout, *options = rest
+    op, values, inputs = _composite(q, k, v, *options)
+    saved = [_by_key_heads(x, k.shape[1]).in_order((0, 3, 1, 2, 4)) for x in (upstream, result)]
+    peaks = _by_key_heads(logsumexp, k.shape[1]).logical  # a peak this high leaves a total of one
+    statistics = ops.stack([peaks, ops.ones_like(peaks)])
+    found = dispatch.build(AttentionGradient(op, (0, 1, 2)).unpack, *inputs, *saved, statistics)
+    by_query, by_key, by_value = (x.with_physical(y) for x, y in zip(values, found, strict=True))
+    return [by_query.view(q.shape), by_key, by_value]

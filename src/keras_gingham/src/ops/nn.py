@@ -1,6 +1,5 @@
 """`keras.ops.nn`."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -109,10 +108,5 @@ def dot_product_attention(
     flash_attention: bool | None = None,
     attn_logits_soft_cap: float | None = None,
 ) -> Tensor:
-    if flash_attention:
-        warnings.warn(
-            "Gingham has no flash attention. The result is the same, but the scores are stored.",
-            stacklevel=2,
-        )
     q, k, v = map(convert_to_tensor, (query, key, value))
     return nn.dot_product_attention(q, k, v, bias, mask, scale, is_causal, attn_logits_soft_cap)

@@ -14,6 +14,7 @@ from gingham.compiler.kernel.ir import AnyKernel, Gemm, Kernel, Load, StagedKern
 from gingham.compiler.kernel.routine import Routine
 from gingham.compiler.schedule.cpu import (
     algorithms,
+    attention,
     gemm,
     jamming,
     quantized,
@@ -24,6 +25,7 @@ from gingham.compiler.schedule.cpu import (
 from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.cpu.nest import CpuRoutine, Scheduled
 from gingham.compiler.target import Packing, RowFusion, Target
+from gingham.graph.attention import Attention, AttentionGradient
 from gingham.graph.composite import Composite
 from gingham.graph.node import Node
 from gingham.graph.sizes import Size, estimating, has_sizes, typical
@@ -58,6 +60,8 @@ class CpuTarget(Target):
         )
 
     def expand(self, op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
+        if isinstance(op, Attention | AttentionGradient):
+            return attention.expand(op, inputs)
         given = op, inputs, self.machine
         return algorithms.expand(*given) or quantized.expand(*given)
 

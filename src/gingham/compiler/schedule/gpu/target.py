@@ -7,10 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gingham.compiler.kernel.ir import Kernel, StagedKernel
-from gingham.compiler.schedule.gpu import algorithms, registers, rows, segments, threads, tiling
+from gingham.compiler.schedule.gpu import (
+    algorithms,
+    attention,
+    registers,
+    rows,
+    segments,
+    threads,
+    tiling,
+)
 from gingham.compiler.schedule.gpu.limits import Limits, longest_loop
 from gingham.compiler.target import Named, Packing, RowFusion, Target
 from gingham.graph import dtypes
+from gingham.graph.attention import Attention, AttentionGradient
 from gingham.graph.composite import Composite
 from gingham.graph.dtypes import BFLOAT16, FLOAT16
 from gingham.graph.node import Node
@@ -43,6 +52,8 @@ class GpuTarget(Target):
         )
 
     def expand(self, op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
+        if isinstance(op, Attention | AttentionGradient):
+            return attention.expand(op, inputs, self.limits)
         return algorithms.expand(op, inputs, self.limits)
 
     @estimating()

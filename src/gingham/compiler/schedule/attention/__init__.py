@@ -1,0 +1,1 @@
+"""What the routines for fused attention share, on CPUs and GPUs."""
