@@ -7,7 +7,7 @@ So do NumPy's 64-bit defaults, down to 32 bits: `single - np.array([123, 117, 10
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ from gingham.tracing.tensor import Tensor
 
 _NUMBERS = {bool: dtypes.BOOL, int: dtypes.INT32, float: dtypes.FLOAT32}
 NARROWED: dict[DType, DType] = {np.dtype(f"{kind}8"): np.dtype(f"{kind}4") for kind in "iuf"}
+# Other libraries' tensor types that a front end knows, with what gives one's tensor or array.
+FOREIGN: dict[type, Callable[[Any], Any]] = {}
 
 
 class TensorLike:
@@ -36,7 +38,7 @@ class TensorLike:
 def is_convertible(value: Any) -> bool:
     """Whether a tensor's operators accept `value` as their other operand."""
     kinds = Tensor, TensorLike, np.ndarray, np.generic, int, float, list, tuple
-    return isinstance(value, kinds)
+    return isinstance(value, kinds) or type(value) in FOREIGN
 
 
 def as_tensor(value: Any, dtype: Any = None) -> Tensor:
@@ -44,6 +46,8 @@ def as_tensor(value: Any, dtype: Any = None) -> Tensor:
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
     if isinstance(value, TensorLike):
         value = value.as_tensor()
+    elif FOREIGN and type(value) in FOREIGN:
+        value = FOREIGN[type(value)](value)
     elif isinstance(value, list | tuple) and _holds_tensors(value):
         value = stacked([as_tensor(x, wanted) for x in value] if dtype else value)
     if isinstance(value, Tensor):
@@ -86,7 +90,7 @@ def _holds_tensors(values: list[Any] | tuple[Any, ...]) -> bool:
 
 def _is_tensor(value: Any) -> bool:
     """Whether `value` is a tensor, or stands for one."""
-    return isinstance(value, Tensor | TensorLike)
+    return isinstance(value, Tensor | TensorLike) or type(value) in FOREIGN
 
 
 def _as_array(value: Any, wanted: DType | None) -> Array:

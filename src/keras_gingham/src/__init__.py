@@ -6,6 +6,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras_gingham.src import containers, distribution_lib, ops, random, rnn
 from keras_gingham.src.scopes import device_scope, name_scope
 from keras_gingham.src.shapes import compute_output_spec
+from keras_gingham.src.tensorflow import pipelines
 from keras_gingham.src.variable import Variable
 
 IS_THREAD_SAFE = False  # or callbacks would read logs on threads of their own
@@ -33,3 +34,4 @@ __all__ = [
 ]
 
 containers.register()
+pipelines.hand_over(random)

@@ -12,6 +12,7 @@ from gingham.tracing import trace
 from gingham.tracing.conversion import TensorLike, as_tensor
 from gingham.tracing.tensor import Tensor
 from keras_gingham.src.ops.conversion import as_dtype
+from keras_gingham.src.tensorflow import pipelines
 
 # Unknown sizes are traced as several of these, and a result's size is known if it is the same each
 # time. A function may work for only some: a window needs a long input, and a table of positions a
@@ -26,7 +27,7 @@ LONG = (24_576, 49_152, 196_608, 393_216)
 
 def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     symbols = [x for x in tree.flatten((args, kwargs)) if isinstance(x, KerasTensor)]
-    with trace.suspended(), StatelessScope(), SymbolicScope():
+    with pipelines.at_once(), StatelessScope(), SymbolicScope():
         attempt = partial(_trace_with, fn=fn, args=args, kwargs=kwargs)
         is_known = not any(None in x.shape for x in symbols)
         results = [attempt(USUAL)] if is_known else _trace_with_stand_ins(attempt)
@@ -77,6 +78,8 @@ def _trace_with(unknown: int, fn: Callable[..., Any], args: Any, kwargs: Any) ->
             if not isinstance(x, KerasTensor):
                 return x
             shape = tuple(unknown if size is None else size for size in x.shape)
+            if x.dtype == "string" and pipelines.tf:
+                return pipelines.tf.fill(shape, "")
             return recording.parameter(Type(shape, as_dtype(x.dtype)))
 
         args, kwargs = tree.map_structure(stand_in, (args, kwargs))
@@ -85,12 +88,14 @@ def _trace_with(unknown: int, fn: Callable[..., Any], args: Any, kwargs: Any) ->
 
 
 def _is_array(value: Any) -> bool:
+    if pipelines.is_text(value):
+        return False
     is_number = isinstance(value, int | float | TensorLike)
     return is_number or (hasattr(value, "__array__") and not isinstance(value, KerasTensor))
 
 
 def _spec(first: Any, *others: Any, is_known: bool) -> Any:
-    if not isinstance(first, Tensor):
+    if not isinstance(first, Tensor) and not (hasattr(first, "shape") and pipelines.is_text(first)):
         return first
     axes = zip(first.shape, *[y.shape for y in others], strict=True)
     # An axis is empty each time if a slice starts past the end of all that were tried.

@@ -11,6 +11,7 @@ from gingham.tracing import cell, trace
 from gingham.tracing.tensor import Tensor
 from keras_gingham.src import distribution_lib
 from keras_gingham.src.ops.conversion import convert_to_numpy, convert_to_tensor
+from keras_gingham.src.tensorflow import pipelines
 
 
 class Variable(KerasVariable, cell.Variable):
@@ -31,13 +32,19 @@ class Variable(KerasVariable, cell.Variable):
         self.cell.is_trainable, self.cell.owner = self.trainable, weakref.ref(self)
 
     def _initialize_with_initializer(self, initializer: Any) -> None:
-        with trace.suspended():  # a layer may be built in the middle of a compiled step
+        with pipelines.at_once():  # a layer may be built in the middle of a compiled step
             super()._initialize_with_initializer(initializer)
 
     def _direct_assign(self, value: Tensor) -> None:
         self.cell.assign(value)
 
     def _convert_to_tensor(self, value: Any, dtype: Any = None) -> Tensor:
+        if pipelines.in_graph() and pipelines.tf.is_symbolic_tensor(value):
+            raise TypeError(
+                f"{self.path} is assigned inside a tf.function or a tf.data pipeline, where "
+                "TensorFlow cannot reach it. Keep it out of pipelines. For tf.function, call "
+                "gingham.keras.install_backend(tensorflow=True) first, or use gingham.jit."
+            )
         return convert_to_tensor(value, dtype)
 
     def as_tensor(self) -> Tensor:

@@ -21,6 +21,7 @@ from keras.src.trainers.epoch_iterator import EpochIterator
 from gingham.tracing import trees
 from gingham.tracing.conversion import NARROWED
 from gingham.tracing.tensor import Tensor
+from keras_gingham.src.tensorflow import pipelines
 
 # Handing a batch over from another thread costs about a tenth of this.
 SLOW_FETCH_SECONDS = 1e-3
@@ -32,7 +33,11 @@ Execution = tuple[int, int, list[Any]]  # the first step, the last step, and the
 def as_batch(data: Any, copy: bool = False) -> Any:
     """Every leaf as a tensor or an array of at most 32 bits, which any device can hold."""
     leaves, structure = trees.leaves(data)
-    return structure.unflatten([x if isinstance(x, Tensor) else _as_array(x, copy) for x in leaves])
+    return structure.unflatten([x if _stays(x) else _as_array(x, copy) for x in leaves])
+
+
+def _stays(x: Any) -> bool:
+    return isinstance(x, Tensor) or (not isinstance(x, np.ndarray) and pipelines.is_text(x))
 
 
 def _as_array(x: Any, copy: bool = False) -> Any:
@@ -51,7 +56,11 @@ def _frozen(own: Any) -> Any:
 class Batches(EpochIterator):
     """Keras's class counts the steps and tells the source of each epoch's start and end."""
 
+    as_given = False  # for a model whose lookups need strings and all 64 bits
+
     def _get_iterator(self) -> Iterator[Any]:
+        if self.as_given:
+            return iter(self.data_adapter.get_numpy_iterator())
         if isinstance(self.data_adapter, ArrayDataAdapter):
             return _slices(self.data_adapter)
         # A source may refill its buffer while the batch that it gave before is still in use.

@@ -17,7 +17,8 @@ from keras.src.utils.traceback_utils import filter_traceback
 from gingham.tracing import trees
 from keras_gingham.src import distribution_lib
 from keras_gingham.src.ops.conversion import convert_to_numpy
-from keras_gingham.src.trainer import distributed
+from keras_gingham.src.tensorflow import pipelines
+from keras_gingham.src.trainer import distributed, host_layers
 from keras_gingham.src.trainer.batches import Batches, as_batch
 from keras_gingham.src.trainer.logs import BatchHooks, Logs, pack
 from keras_gingham.src.trainer.modes import Modes
@@ -159,18 +160,19 @@ class Trainer(Modes):
             if sample_weight is not None:
                 raise ValueError("Give `sample_weight` or `class_weight`, but not both.")
             sample_weight = data_adapter_utils.class_weight_to_sample_weights(y, class_weight)
-        logs = self.make_train_function()(as_batch((x, y, sample_weight)), reset_metrics=True)
+        logs = self.make_train_function()(self._batch(x, y, sample_weight), reset_metrics=True)
         return dict(logs) if return_dict else logs.listed(self._flatten_metrics_in_order)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
         self._assert_compile_called("test_on_batch")
-        logs = self.make_test_function()(as_batch((x, y, sample_weight)), reset_metrics=True)
+        logs = self.make_test_function()(self._batch(x, y, sample_weight), reset_metrics=True)
         return dict(logs) if return_dict else logs.listed(self._flatten_metrics_in_order)
 
     def predict_on_batch(self, x: Any) -> Any:
-        return self._predict_on(as_batch((x,)))
+        self.make_predict_function()
+        return self._predict_on(self._batch(x))
 
     def _pass(
         self, phase: str, batches: Batches, callbacks: Any, run: Callable[[list[Any]], Any]
@@ -202,11 +204,22 @@ class Trainer(Modes):
     def _totals(self, last: Any) -> dict[str, Any]:
         """The metrics as they are now, unless the step reports other things than the metrics."""
         metrics = Logs(*self._once(lambda: pack(self.get_metrics_result()))())
-        return dict(metrics if metrics.keys() == last.keys() else last)
+        is_reported = metrics.keys() == last.keys()
+        if is_reported and self._overrides("train_step", "test_step") and "loss" in last:
+            # Such a step may report a loss of its own, and leave the model's tracker at zero.
+            is_reported = metrics["loss"] != 0
+        return dict(metrics if is_reported else last)
 
     def _batches(self, *arguments: Any) -> Batches:
+        if as_given := bool(host_layers.within(self)):
+            arguments = pipelines.as_theirs(arguments, only_text=True)  # Keras slices only those
         with distributed.whole_batches():
-            return Batches(*arguments, steps_per_execution=self.steps_per_execution)
+            batches = Batches(*arguments, steps_per_execution=self.steps_per_execution)
+        batches.as_given = as_given
+        return batches
+
+    def _batch(self, *data: Any) -> Any:
+        return data if self._has_host_layers else as_batch(data)
 
     def _build_for(self, batches: Batches) -> None:
         """Callbacks may load or save the weights before the first step has run."""

@@ -1,0 +1,3 @@
+import gingham.keras
+
+gingham.keras.install_backend()
