@@ -2,9 +2,11 @@
 
 import keras
 import numpy as np
+import pytest
 from keras import layers, ops
 
 import gingham
+from gingham.tracing import compiled
 
 X = np.random.default_rng(0).normal(size=(8, 6)).astype("float32")
 
@@ -66,3 +68,14 @@ def test_the_first_step_builds_a_model_with_no_call(tmp_path):
     model.fit(X, verbose=0)
     model.save_weights(tmp_path / "model.weights.h5")
     assert len(model.trainable_weights) == 8
+
+
+def test_a_warning_about_a_new_shape_names_the_input_and_the_line(monkeypatch):
+    monkeypatch.setattr(compiled, "SIGNATURES_BEFORE_WARNING", 1)
+    inputs = {"words": keras.Input((None,))}
+    model = keras.Model(inputs, inputs["words"] * 2)
+    model.predict({"words": X}, verbose=0)
+    named = r"x\['words'\] went from float32\[8, 6\] to float32\[8, 5\]"
+    with pytest.warns(compiled.RecompilationWarning, match=named) as caught:
+        model.predict({"words": X[:, :5]}, verbose=0)
+    assert caught[0].filename == __file__

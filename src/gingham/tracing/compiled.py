@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -167,7 +169,7 @@ class jit(Generic[P, R]):
             return
         self._new_numbers += self._latest[0][1] == signature[1]
         count = max(self._new_numbers + 1, self._templates.compiles)
-        change = _difference(self._latest[0], signature)
+        change = _difference(self._function, self._latest[0], signature)
         if count >= SIGNATURES_BEFORE_WARNING and not self._has_warned:
             self._has_warned = True
             warn_user(
@@ -197,7 +199,7 @@ def _identity(argument: Any) -> Any:
     return repr(argument) if isinstance(argument, float) else argument
 
 
-def _difference(before: Signature, after: Signature) -> str:
+def _difference(function: Callable[..., Any], before: Signature, after: Signature) -> str:
     """The first way in which two signatures differ, in words for the user."""
     if before[0].structure != after[0].structure:
         return "the nesting of its arguments changed"
@@ -206,7 +208,21 @@ def _difference(before: Signature, after: Signature) -> str:
     (_, name, *keys), was, now = next(
         c for c in changes if (type(c[1]), c[1]) != (type(c[2]), c[2])
     )
-    return f"argument {name}{''.join(f'[{key!r}]' for key in keys)} went from {was} to {now}"
+    return f"argument {_argument_name(function, name, keys)} went from {was} to {now}"
+
+
+def _argument_name(function: Callable[..., Any], name: int | str, keys: list[Any]) -> str:
+    """The user's name for what lies at `keys` in an argument, given by position or by name.
+
+    A function that takes the user's inputs as one tuple may list their names in `input_names`.
+    """
+    if (inputs := getattr(function, "input_names", None)) and name == 0:
+        name = inputs[keys.pop(0) if keys and keys[0] in range(len(inputs)) else 0]
+    elif isinstance(name, int):
+        with contextlib.suppress(ValueError, IndexError):  # it has no signature, or takes *args
+            parameter = list(inspect.signature(function).parameters.values())[name]
+            name = parameter.name if parameter.kind < parameter.VAR_POSITIONAL else name
+    return f"{name}{''.join(f'[{key!r}]' for key in keys)}"
 
 
 def fused(function: Callable[P, R]) -> Callable[P, R]:
