@@ -35,6 +35,10 @@ class Type(NamedTuple):
         """The size of such a tensor in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def bound(self, value: Callable[[int], int]) -> Type:
+        """The type for one shape, given the value of each `Size`."""
+        return Type(tuple(map(value, self.shape)), self.dtype)
+
     def __str__(self) -> str:
         return f"{self.dtype.name}{list(self.shape)}"
 

@@ -10,21 +10,25 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from gingham import settings
 from gingham.backends.device import Device, Executable, Storage
 from gingham.graph.node import Graph
-from gingham.graph.sizes import Binding, Size, typical
+from gingham.graph.sizes import STATIC, Binding, Size, typical
 from gingham.runtime.formulas import REACH, Formulas
 from gingham.runtime.skeleton import Skeleton
 from gingham.support.locks import Lock
 from gingham.support.sized_cache import SizedCache
 
+T = TypeVar("T")
 Compile: TypeAlias = Callable[[Graph, Device, Mapping[int, int]], Executable]
+# What a compiled graph gives for one shape, given the values of the inputs that it has gained.
+Bind: TypeAlias = Callable[[Binding, Sequence[Storage]], T]
+Make: TypeAlias = Callable[[Graph, bool], Bind[T] | None]  # compiles a graph, with sizes or not
 
 MOST_BYTES = 512 << 20  # of the templates of one function
 NODE_BYTES = 1000  # about, with its share of a plan and of machine code
@@ -35,34 +39,33 @@ LEAST_TUNED = 1 << 12  # elements; below this, a schedule hardly matters
 HOLDS_AFTER, RECURS_AFTER = 200, 2000
 
 
-class _Template(NamedTuple):
+class _Template(NamedTuple, Generic[T]):
     """A compiled program, and the graphs that it serves."""
 
     sample: Skeleton
     formulas: Formulas | None  # None if it serves only the sample's shapes
     lifted: Mapping[int, int]  # as for `Skeleton.general`
-    bind: Callable[[Binding], Executable]
+    bind: Bind[T]
 
-    def executable(self, graph: Skeleton, device: Device) -> Executable | None:
+    def instance(self, graph: Skeleton, device: Device) -> T | None:
         """The program for this graph, or None if the template does not serve it."""
         if self.formulas:
             value = self.formulas.binding(graph.numbers)
         else:
-            value = Binding() if graph.numbers == self.sample.numbers else None
+            value = STATIC if graph.numbers == self.sample.numbers else None
         lifted, data = self.lifted, graph.data
         expected = [data[lifted[n]] if n in lifted else x for n, x in enumerate(self.sample.data)]
         if not value or data != expected:
             return None
-        run, tables = self.bind(value), graph.tables(lifted).items()
-        given = [device.upload(np.frombuffer(table, dtype)) for dtype, table in tables]
-        return (lambda arguments: run([*arguments, *given])) if given else run
+        tables = graph.tables(lifted).items()
+        return self.bind(value, [device.upload(np.frombuffer(x, dtype)) for dtype, x in tables])
 
 
-class _Family:
+class _Family(Generic[T]):
     """The templates of one skeleton, newest first."""
 
     def __init__(self) -> None:
-        self.templates: deque[_Template] = deque(maxlen=MOST_TEMPLATES)
+        self.templates: deque[_Template[T]] = deque(maxlen=MOST_TEMPLATES)
         self.runs = 0  # of those with sizes
         self.takes_sizes = True
 
@@ -76,12 +79,39 @@ def weight(nodes: Sequence[object], constants: Sequence[bytes] = ()) -> int:
     return NODE_BYTES * len(nodes) + sum(map(len, constants))
 
 
-class Templates:
-    """A cache of compiled programs, for at most `capacity` skeletons."""
+class Served(Generic[T]):
+    """Calling it, once for each run, gives the program for one graph.
 
-    def __init__(self, compile: Compile, capacity: int, *, is_eager: bool = False) -> None:
-        self._compile, self._is_eager, self._lock = compile, is_eager, Lock()
-        self._families = SizedCache[Hashable, _Family](
+    That is a shared one until the shape has come so often that it repays kernels of its own.
+    """
+
+    def __init__(self, program: T, family: _Family[T], specialise: Callable[[], T] | None) -> None:
+        self.program, self._family, self._specialise, self._runs = program, family, specialise, 0
+
+    @property
+    def is_final(self) -> bool:
+        return not self._specialise
+
+    def __call__(self) -> T:
+        if specialise := self._specialise:
+            runs, self._family.runs = self._runs + 1, self._family.runs + 1
+            self._runs = runs
+            if runs >= HOLDS_AFTER and (2 * runs > self._family.runs or runs >= RECURS_AFTER):
+                self.program, self._specialise = specialise(), None
+        return self.program
+
+
+class Families(Generic[T]):
+    """A cache of whatever is compiled from graphs, for at most `capacity` skeletons.
+
+    A skeleton gets sizes after `patience` shapes. The shapes that `relatives` have met count too.
+    """
+
+    def __init__(
+        self, capacity: int, patience: int = 1, relatives: Iterable[Families[Any]] = ()
+    ) -> None:
+        self._patience, self._relatives, self._lock = patience, relatives, Lock()
+        self._families = SizedCache[Hashable, _Family[T]](
             MOST_BYTES,
             lambda family: max(family.nbytes, MOST_BYTES // capacity),
             "Programs are being compiled again and again, since more are in use than can be kept. "
@@ -89,60 +119,93 @@ class Templates:
         )
         self.compiles = 0
 
-    def executable(self, graph: Graph, device: Device, donations: Mapping[int, int]) -> Executable:
+    def serve(self, graph: Graph, device: Device, options: Hashable, make: Make[T]) -> Served[T]:
+        """The program for a graph. `options` is all else that decides what `make` makes."""
         skeleton = Skeleton(graph)
-        key = skeleton.key, device, tuple(donations.items())
+        key = skeleton.key, device, options
         with self._lock:
             family = self._families.get(key) or _Family()
             for template in family.templates:
-                if run := template.executable(skeleton, device):
+                if program := template.instance(skeleton, device):
                     break
             else:
-                template = self._template(family, skeleton, device, donations)
+                template = self._template(family, skeleton, self._samples(key), make)
                 family.templates.appendleft(template)
                 self._families.put(key, family)
                 self.compiles += 1
-                run = template.executable(skeleton, device)
-        assert run
-        if not template.formulas:
-            return run
-        return _until_it_holds(run, family, lambda: self._compile(graph, device, donations))
+                program = template.instance(skeleton, device)
+        assert program
+
+        def specialise() -> T:
+            return _fixed(Skeleton(graph), [], make).bind(STATIC, [])
+
+        return Served(program, family, specialise if template.formulas else None)
+
+    def _samples(self, key: Hashable) -> list[Skeleton]:
+        """The graphs of a skeleton that have been compiled, newest first."""
+        with self._lock:
+            family = self._families.get(key)
+            own = [x.sample for x in family.templates] if family else []
+        return own + [x for relative in [*self._relatives] for x in relative._samples(key)]
 
     def _template(
-        self, family: _Family, graph: Skeleton, device: Device, donations: Mapping[int, int]
-    ) -> _Template:
-        """A template for the graph, which leaves open all that has changed in its family."""
-        earlier = [x.sample for x in family.templates]
+        self, family: _Family[T], graph: Skeleton, earlier: Sequence[Skeleton], make: Make[T]
+    ) -> _Template[T]:
+        """A template for the graph, which leaves open all that has changed since the earlier."""
         samples = [graph, *earlier[:MOST_SAMPLES]]
-        is_patient = self._is_eager and len(earlier) < EAGER_PATIENCE
-        if (
-            family.takes_sizes
-            and not is_patient
-            and any(x.numbers != graph.numbers for x in samples)
-        ):
-            if template := self._sized(samples, device, donations):
+        is_changing = any(x.numbers != graph.numbers for x in samples)
+        if family.takes_sizes and is_changing and len(earlier) >= self._patience:
+            if template := _sized(samples, make):
                 return template
             family.takes_sizes = False
-        lifted = _changing_constants([graph, *[x for x in earlier if x.numbers == graph.numbers]])
-        general = graph.general(graph.numbers, lifted) if lifted else graph.graph
-        run = self._compile(general, device, donations)
-        return _Template(graph, None, lifted, lambda _: run)
+        return _fixed(graph, [x for x in earlier if x.numbers == graph.numbers], make)
 
-    def _sized(
-        self, samples: Sequence[Skeleton], device: Device, donations: Mapping[int, int]
-    ) -> _Template | None:
-        """A template with sizes, or None if some part of the compiler needs their values."""
-        try:
-            formulas, lifted = Formulas(samples), _changing_constants(samples)
-            general = samples[0].general(formulas.numbers, lifted)
-            _keep_to_size_class(general)
+
+class Templates(Families[Executable]):
+    """The families of plain programs. `compile` takes those that have no sizes."""
+
+    def __init__(self, compile: Compile, capacity: int, *, is_eager: bool = False) -> None:
+        super().__init__(capacity, EAGER_PATIENCE if is_eager else 1)
+        self._compile, self._is_eager = compile, is_eager
+
+    def executable(self, graph: Graph, device: Device, donations: Mapping[int, int]) -> Executable:
+        def make(general: Graph, is_sized: bool) -> Bind[Executable] | None:
+            if not is_sized:
+                run = self._compile(general, device, donations)
+                return lambda _, tables: with_tables(run, tables)
             bind = device.compile_sized(general, donations, is_eager=self._is_eager)
-        except Exception as error:  # a real fault will show again, when the shape is compiled alone
-            if settings.debug() >= settings.Debug.PLACEMENT:
-                settings.notify(f"each shape is compiled by itself, because of {error!r}")
-            return None
-        is_served = bind and formulas.binding(samples[0].numbers)
-        return _Template(samples[0], formulas, lifted, bind) if bind and is_served else None
+            return bind and (lambda value, tables: with_tables(bind(value), tables))
+
+        served = self.serve(graph, device, tuple(donations.items()), make)
+        return served.program if served.is_final else lambda arguments: served()(arguments)
+
+
+def with_tables(run: Executable, tables: Sequence[Storage]) -> Executable:
+    """The program, with its last arguments given."""
+    return (lambda arguments: run([*arguments, *tables])) if tables else run
+
+
+def _fixed(graph: Skeleton, earlier: Sequence[Skeleton], make: Make[T]) -> _Template[T]:
+    """A template for one shape, which the earlier graphs had too."""
+    lifted = _changing_constants([graph, *earlier])
+    bind = make(graph.general(graph.numbers, lifted) if lifted else graph.graph, False)
+    assert bind
+    return _Template(graph, None, lifted, bind)
+
+
+def _sized(samples: Sequence[Skeleton], make: Make[T]) -> _Template[T] | None:
+    """A template with sizes, or None if some part of the compiler needs their values."""
+    try:
+        formulas, lifted = Formulas(samples), _changing_constants(samples)
+        general = samples[0].general(formulas.numbers, lifted)
+        _keep_to_size_class(general)
+        bind = make(general, True)
+    except Exception as error:  # a real fault will show again, when the shape is compiled alone
+        if settings.debug() >= settings.Debug.PLACEMENT:
+            settings.notify(f"each shape is compiled by itself, because of {error!r}")
+        return None
+    is_served = bind and formulas.binding(samples[0].numbers)
+    return _Template(samples[0], formulas, lifted, bind) if bind and is_served else None
 
 
 def _changing_constants(samples: Sequence[Skeleton]) -> dict[int, int]:
@@ -163,19 +226,3 @@ def _keep_to_size_class(graph: Graph) -> None:
             largest.typical // (2 * REACH) * (largest.typical > 2 * REACH * LEAST_TUNED),
             max(largest.typical, LEAST_TUNED) * REACH,
         )
-
-
-def _until_it_holds(
-    run: Executable, family: _Family, specialise: Callable[[], Executable]
-) -> Executable:
-    """`run`, until its shape has come so often that it repays kernels of its own."""
-    runs, own = 0, None
-
-    def counted(arguments: Sequence[Storage]) -> Sequence[Storage]:
-        nonlocal runs, own
-        runs, family.runs = runs + 1, family.runs + 1
-        if not own and runs >= HOLDS_AFTER and (2 * runs > family.runs or runs >= RECURS_AFTER):
-            own = specialise()
-        return (own or run)(arguments)
-
-    return counted

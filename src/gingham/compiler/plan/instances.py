@@ -16,7 +16,6 @@ from gingham.compiler.plan.steps import (
     Slot,
     Step,
 )
-from gingham.graph.node import Type
 from gingham.graph.sizes import Binding
 
 
@@ -28,11 +27,8 @@ class Instance(dict[Buffer, Buffer]):
         self.plan = Plan(self._all(plan.inputs), self._all(plan.outputs), self._steps(plan.steps))
 
     def __missing__(self, buffer: Buffer) -> Buffer:
-        self[buffer] = Buffer(self._type(buffer.type), buffer.data)
+        self[buffer] = Buffer(buffer.type.bound(self._value), buffer.data)
         return self[buffer]
-
-    def _type(self, contents: Type) -> Type:
-        return Type(tuple(map(self._value, contents.shape)), contents.dtype)
 
     def _all(self, buffers: Sequence[Buffer]) -> tuple[Buffer, ...]:
         return tuple(self[x] for x in buffers)
@@ -53,5 +49,5 @@ class Instance(dict[Buffer, Buffer]):
                 return Repeat(self[flag], self._steps(body))
             case Branch(flag, if_true, if_false):
                 return Branch(self[flag], self._steps(if_true), self._steps(if_false))
-        types = tuple(map(self._type, step.input_types))
+        types = tuple(x.bound(self._value) for x in step.input_types)
         return HostStep(step.op, types, self._all(step.inputs), self._all(step.outputs))
