@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -91,6 +91,15 @@ class Subgraph:
         """The values that it reads from enclosing graphs."""
         own = {NOTHING, *self.inputs, *[y for step in self.steps for y in step.outputs]}
         return [x for x in self.last_reader if x not in own]
+
+
+def all_steps(graph: Subgraph) -> Iterator[Step]:
+    """The graph's steps, and those of its branches and loops."""
+    for step in graph.steps:
+        yield step
+        for inner in step.attributes.values():
+            if isinstance(inner, Subgraph):
+                yield from all_steps(inner)
 
 
 def needed(steps: Sequence[Step], outputs: Iterable[Id]) -> list[Step]:

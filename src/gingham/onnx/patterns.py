@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 
 import numpy as np
 
 from gingham.graph.dtypes import Array
-from gingham.onnx.graphs import NOTHING, Id, Step, Subgraph
+from gingham.onnx.graphs import NOTHING, Id, Step, Subgraph, all_steps
 from gingham.onnx.operators import attention, normalization, reductions, table
 from gingham.onnx.weights import aligned
 
@@ -94,7 +94,7 @@ def fuse(
 
 def lay_out_kernels(graph: Subgraph, constants: MutableMapping[Id, Array]) -> None:
     """Stores each convolution's kernel with its filters innermost. Its shape stays the same."""
-    kernels = {x.inputs[1]: x.op_type for x in _all_steps(graph) if x.op_type in _FILTER_AXIS}
+    kernels = {x.inputs[1]: x.op_type for x in all_steps(graph) if x.op_type in _FILTER_AXIS}
     for id, op_type in kernels.items():
         if id in constants and (kernel := constants[id]).ndim > 2:
             filters = _FILTER_AXIS[op_type]
@@ -103,11 +103,3 @@ def lay_out_kernels(graph: Subgraph, constants: MutableMapping[Id, Array]) -> No
 
 
 _FILTER_AXIS = {"Conv": 0, "FusedConv": 0, "ConvTranspose": 1}
-
-
-def _all_steps(graph: Subgraph) -> Iterator[Step]:
-    for step in graph.steps:
-        yield step
-        for inner in step.attributes.values():
-            if isinstance(inner, Subgraph):
-                yield from _all_steps(inner)

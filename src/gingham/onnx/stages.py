@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import secrets
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +19,12 @@ import optree
 
 from gingham import activity
 from gingham.backends.device import Device, Executable
-from gingham.graph.node import Graph, Node, Type
+from gingham.graph.node import Graph, Input, Node, Type
 from gingham.onnx import evaluation
 from gingham.onnx.errors import ModelError
 from gingham.onnx.graphs import Id, NotKnown, Step, Subgraph
 from gingham.onnx.layouts import sink_transposes
-from gingham.onnx.values import LARGEST_FOLDED, Value, is_known, tensor
+from gingham.onnx.values import LARGEST_FOLDED, Borrowed, Value, is_known, tensor
 from gingham.runtime import execute
 from gingham.runtime.templates import Templates
 from gingham.support.locks import Lock
@@ -69,7 +69,12 @@ class Runner:
     def __init__(self) -> None:
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
         self._templates = Templates(execute.compile_graph, CACHED_STAGES)
-        self._key, self._runs, self._lock = secrets.randbits(32), itertools.count(), Lock()
+        self._lock = Lock()
+        self.reseed(secrets.randbits(32))
+
+    def reseed(self, key: int) -> None:
+        """Starts the series of random draws that belongs to a key."""
+        self._key, self._runs = key, itertools.count()
 
     def run(self, graph: Subgraph, state: State, device: Device) -> list[Value]:
         """The graph's outputs, given its inputs and what it captures."""
@@ -155,11 +160,12 @@ class Runner:
         outputs = [*dict.fromkeys(x for x in ends if isinstance(x, Node) and x not in places)]
         places |= {node: len(given) + n for n, node in enumerate(outputs)}
         program = _closed([*recording.captured, *given], [*outputs, *flags])
+        inputs, program = program.inputs, _with_stable_weights(program, recording.captured, graph)
         return Stage(
             end,
             self._templates.executable(program, device, {}) if program.outputs else None,
-            [recording.captured[x] for x in program.inputs if x in recording.captured],
-            [places[x] for x in program.inputs if x not in recording.captured],
+            [recording.captured[x] for x in inputs if x in recording.captured],
+            [places[x] for x in inputs if x not in recording.captured],
             [y.type for y in program.outputs],
             after,
             [places[x] if isinstance(x, Node) else x for x in ends],
@@ -191,6 +197,20 @@ def _closed(inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
     graph = sink_transposes(Graph(tuple(inputs), tuple(outputs)))
     used = {*graph.outputs, *[x for node in graph.nodes for x in node.inputs]}
     return Graph(tuple(x for x in inputs if x in used), graph.outputs)
+
+
+def _with_stable_weights(program: Graph, captured: Mapping[Node, Tensor], model: Subgraph) -> Graph:
+    """The program with the model's constants marked, so that a device packs them only once.
+
+    What was folded from the inputs' shapes is captured too, but differs from stage to stage.
+    """
+    constants = {(x.ctypes.data, x.nbytes) for x in model.constants.values() if x.size > 1}
+
+    def is_weight(x: Tensor | None) -> bool:
+        return isinstance(x, Borrowed) and (x.array.ctypes.data, x.array.nbytes) in constants
+
+    inputs = tuple(Input(x.type, is_stable=is_weight(captured.get(x)))() for x in program.inputs)
+    return Graph(inputs, tuple(program.inline(inputs)))
 
 
 def as_tensors(tree: Any) -> Any:

@@ -16,9 +16,10 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from gingham import ops
+from gingham.backends.device import HostStorage
 from gingham.graph import dtypes
 from gingham.graph.dtypes import Array, DType
-from gingham.graph.node import Constant
+from gingham.graph.node import Constant, Type
 from gingham.onnx.errors import ModelError, UnsupportedError
 from gingham.tracing import trace
 from gingham.tracing.conversion import borrow
@@ -37,6 +38,16 @@ SUB_BYTE: dict[DType, DType] = {
     np.dtype(ml_dtypes.uint4): dtypes.UINT8,
     np.dtype(ml_dtypes.uint2): dtypes.UINT8,
 }
+
+
+class Borrowed(Tensor):
+    """A tensor on a known array's memory, or on a copy if a tensor cannot use it as it is."""
+
+    def __init__(self, array: Array) -> None:
+        usable = array.astype(SUB_BYTE.get(array.dtype, array.dtype), copy=False)
+        super().__init__(Type(usable.shape, usable.dtype), HostStorage(usable))
+        self.array = array  # kept, so that no other array comes to have its address
+
 
 _tensors: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # by the memory they borrow
 
@@ -102,7 +113,5 @@ def _in_memory_order(array: Array) -> Tensor:
 def _borrowed(array: Array) -> Tensor:
     key = array.ctypes.data, array.shape, array.strides, array.dtype
     if (found := _tensors.get(key)) is None:
-        found = borrow(array.astype(SUB_BYTE.get(array.dtype, array.dtype), copy=False))
-        vars(found)["_original"] = array  # so that its address is not used again, if it was copied
-        _tensors[key] = found
+        found = _tensors[key] = Borrowed(array)
     return found

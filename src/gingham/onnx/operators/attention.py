@@ -130,7 +130,7 @@ def _with_past(past: Tensor | None, x: Tensor) -> Tensor:
 def _distances(queries: int, keys: int, offset: Any) -> Tensor:
     """How far each key lies behind each query, when the first query is at `offset`."""
     shape = 1, 1, queries, keys
-    return positions(shape, 2) + offset - positions(shape, 3)
+    return ops.add(positions(shape, 2) - positions(shape, 3), offset)
 
 
 @lowers("Attention", since=23)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gingham import ops
@@ -19,8 +18,10 @@ from gingham.onnx.operators.convolution import Sizes
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.table import MICROSOFT, lowers
 from gingham.onnx.values import SUB_BYTE, Value, dtype_of, tensor
+from gingham.ops import quantized
 from gingham.ops.arguments import cut, widened
 from gingham.ops.gathering import gather_on
+from gingham.ops.nn.windows import span
 from gingham.tracing.tensor import Tensor
 
 
@@ -92,8 +93,7 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
-    wide = x.astype(dtypes.FLOAT32 if dtypes.is_float(x.dtype) else dtypes.INT32)
-    return wide if zero is None else wide - zero.astype(wide.dtype)
+    return widened(x) if zero is None else widened(x) - widened(zero)
 
 
 def _by_row(parameter: Tensor) -> Tensor:
@@ -104,7 +104,10 @@ def _by_row(parameter: Tensor) -> Tensor:
 def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return _centred(a, None if a_zero is None else _by_row(a_zero)) @ _centred(b, b_zero)
+    a_zero = None if a_zero is None else _by_row(a_zero)
+    if dtypes.is_float(a.dtype):
+        return _centred(a, a_zero) @ _centred(b, b_zero)
+    return quantized.integer_matmul(a, b, *[0 if x is None else x for x in (a_zero, b_zero)])
 
 
 @lowers("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -173,9 +176,22 @@ def _integer_conv(
     *geometry: Any,
 ) -> Tensor:
     """The int32 convolution, with channels last. Padding stands for the zero point."""
-    weights = _centred(kernel, None if zero is None else _spread(zero, kernel, 0))
+    if x.shape[1] != group * kernel.shape[1]:
+        raise ValueError(f"The channels do not fit the kernel in {group} groups.")
     along = convolution.slides(x.shape[2:], kernel.shape[2:], *geometry)
-    return convolution.convolve(_centred(x, x_zero), weights, group, along)
+    ends = [
+        max(0, (s.positions - 1) * s.stride + span(s.taps, s.dilation) - s.margin - s.size)
+        for s in along
+    ]
+    return quantized.integer_conv(
+        convolution.channels_last(x),
+        ops.moveaxis(kernel, (1, 0), (-2, -1)),
+        0 if x_zero is None else x_zero,
+        0 if zero is None else zero,
+        [slide.stride for slide in along],
+        ([slide.margin for slide in along], ends),
+        [slide.dilation for slide in along],
+    )
 
 
 @lowers("ConvInteger")
@@ -307,10 +323,7 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
     """Bytes as unsigned numbers of `bits` each along the last axis, the low bits first."""
     if bits not in (2, 4, 8):
         raise UnsupportedError(f"weights of {bits} bits")
-    if bits == 8:
-        return packed
-    fields = (packed[..., None] >> tensor(np.arange(0, 8, bits, dtype=np.uint8))) & (2**bits - 1)
-    return ops.reshape(fields, (*packed.shape[:-1], packed.shape[-1] * 8 // bits))
+    return packed if bits == 8 else quantized.unpack_bits(packed, bits)
 
 
 @lowers("MatMulNBits", domain=MICROSOFT)
@@ -326,21 +339,26 @@ def n_bit_matmul(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # the least that is acceptable; float32 meets every level
+    accuracy_level: int = 0,  # at 4, the model asks for activations to be rounded to int8
 ) -> Tensor:
     blocks = -(-K // block_size)
-    weights = _unpacked(packed.reshape(N, -1), bits).astype(dtypes.FLOAT32)
-    if zeros is None:
-        zeros = ops.full((N, blocks), 2 ** (bits - 1))
-    elif zeros.dtype == dtypes.UINT8:
+    codes = _unpacked(packed.reshape(N, -1), bits)[:, :K].T
+    if zeros is not None and zeros.dtype == dtypes.UINT8:
         zeros = _unpacked(zeros.reshape(N, -1), bits)[:, :blocks]
-    zero, scale = (y.astype(dtypes.FLOAT32).reshape(N, blocks) for y in (zeros, scales))
-    if groups is None:
-        weights = (weights.reshape(N, blocks, block_size) - zero[..., None]) * scale[..., None]
-        weights = weights.reshape(N, blocks * block_size)[:, :K]
-    else:
-        weights = (weights[:, :K] - ops.take(zero, groups[:K], 1)) * ops.take(scale, groups[:K], 1)
-    y = widened(x) @ weights.T
+    zero = 2 ** (bits - 1) if zeros is None else zeros.reshape(N, blocks).T
+    scale = scales.reshape(N, blocks).T
+    if groups is not None:  # each row names its own group
+        zero = zero if zeros is None else ops.take(zero, groups[:K], 0)
+        scale, block_size = ops.take(scale, groups[:K], 0), 1
+    y = quantized.weight_only_matmul(
+        x,
+        codes,
+        scale,
+        zero,
+        bits=bits,
+        group_size=block_size,
+        round_activations=accuracy_level == 4,
+    )
     return (y if bias is None else y + bias).astype(x.dtype)
 
 

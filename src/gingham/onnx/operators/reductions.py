@@ -141,7 +141,7 @@ def scaled_product(
         return ops.swapaxes(x, -1, -2) if is_transposed and x.ndim > 1 else x
 
     y: Tensor = arranged(a, transBatchA, transA) @ arranged(b, transBatchB, transB)
-    return y if alpha == 1 else ops.multiply(y, alpha)
+    return y if alpha == 1 else y * alpha
 
 
 @lowers("Einsum")
@@ -151,4 +151,5 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
 
 @lowers("Det")
 def determinant(x: Tensor) -> Tensor:
-    return ops.linalg.det(x)
+    y: Tensor = ops.linalg.det(x)
+    return y

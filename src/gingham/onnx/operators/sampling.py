@@ -14,9 +14,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from gingham import ops
 from gingham.graph import dtypes
 from gingham.graph.dtypes import Array
+from gingham.onnx.errors import UnsupportedError
+from gingham.onnx.graphs import Context
 from gingham.onnx.operators.convolution import channels_first, channels_last
+from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.table import lowers, one_of
-from gingham.onnx.values import Operand, integers, library, tensor
+from gingham.onnx.values import Operand, Value, integers, library, tensor
 from gingham.ops.arguments import as_floats, widened
 from gingham.ops.creation import MOST_POSITIONS, positions
 from gingham.ops.gathering import gather, gather_on, is_inside
@@ -91,7 +94,7 @@ def _interpolated(
     terms = [
         _picked(x, at, axis) * tensor(weight) for at, weight in zip(rows, weights, strict=True)
     ]
-    return functools.reduce(ops.add, terms)
+    return sum(terms[1:], terms[0])
 
 
 def _new_sizes(
@@ -184,17 +187,17 @@ def _reflected(x: Tensor, low: float, high: float) -> Tensor:
     return ops.subtract(high, abs((x - low) % (2 * (high - low)) - (high - low)))
 
 
-def sampled(
+def _sampled(
     image: Tensor, batch: Tensor, taps: Sequence[Sequence[tuple[Tensor, Tensor]]]
 ) -> Tensor:
     """The weighted sum of a channels-last image's pixels. Each axis has (int32 place, weight)s."""
-    terms = []
+    terms = list[Tensor]()
     for corner in itertools.product(*taps):
         places, weights = zip(*corner, strict=True)
         terms.append(
             gather(image, [batch, *places]) * functools.reduce(ops.multiply, weights)[..., None]
         )
-    return functools.reduce(ops.add, terms)
+    return sum(terms[1:], terms[0])
 
 
 @lowers("GridSample")
@@ -226,5 +229,49 @@ def grid_sample(
             at = _reflected(at, low, high) if padding_mode == "reflection" else at
             along.append((ops.clip(at, 0, size - 1).astype(dtypes.INT32), weight))
         taps.append(along)
-    y = sampled(channels_last(widened(x)), positions(grid.shape[:-1], 0), taps)
+    y = _sampled(channels_last(widened(x)), positions(grid.shape[:-1], 0), taps)
     return channels_first(y).astype(x.dtype)
+
+
+@lowers("RoiAlign", since=16)
+def roi_align(
+    x: Tensor,
+    regions: Tensor,
+    images: Value,
+    *,
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    mode: str = "avg",
+    coordinate_transformation_mode: str = "half_pixel",
+    context: Context,
+) -> Tensor:
+    if mode != "avg" or sampling_ratio < 1:
+        raise UnsupportedError("RoiAlign's max mode and its adaptive sampling")
+    shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
+    shift = one_of("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
+    left, top, right, bottom = (
+        edge.reshape(-1, 1, 1)
+        for edge in ops.unstack(widened(regions) * spatial_scale - shift, axis=1)
+    )
+    grid, taps = (1, output_height * sampling_ratio, output_width * sampling_ratio), []
+    for axis, start, end in (1, top, bottom), (2, left, right):
+        size, extent = x.shape[axis + 1], end - start if shift else ops.maximum(end - start, 1)
+        place = start + (positions(grid, axis) + 0.5) * (extent / grid[axis])
+        is_near, place = (place >= -1) & (place <= size), ops.clip(place, 0, size - 1)
+        neighbours = ops.floor(place), ops.floor(place) + 1
+        taps.append(
+            [
+                (ops.minimum(at, size - 1).astype(dtypes.INT32), _linear(at - place) * is_near)
+                for at in neighbours
+            ]
+        )
+    batch = checked(images, len(x), context).reshape(-1, 1, 1)
+    samples = _sampled(channels_last(widened(x)), batch, taps)
+    return channels_first(ops.nn.average_pool(samples, sampling_ratio)).astype(x.dtype)
+
+
+lowers("RoiAlign", since=10)(
+    functools.partial(roi_align, coordinate_transformation_mode="output_half_pixel")
+)
