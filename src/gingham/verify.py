@@ -1,7 +1,8 @@
-"""Does a device compute a Keras model as `reference` does? If not, which layer differs first?
+"""Does a device compute a model as `reference` does? If not, which layer differs first?
 
-Each layer is given the inputs that it met on `reference`, so one layer's error does not spread to
-the next. The whole model comes last, since kernels that span layers appear only there.
+Each layer, or each node of an ONNX model, is given the inputs that it met on `reference`, so one
+layer's error does not spread to the next. The whole model comes last, since kernels that span
+layers appear only there.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -28,6 +29,9 @@ from gingham.runtime import choice
 from gingham.tracing.compiled import jit
 from gingham.tracing.differentiate import grad
 from gingham.tracing.tensor import Tensor
+
+if TYPE_CHECKING:
+    from gingham.onnx.specimen import Specimen
 
 FREE_EXTENT = 32  # for an axis of an input whose size the model leaves open
 TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}  # in relative norm, by a layer's compute dtype
@@ -44,12 +48,12 @@ class Comparison(NamedTuple):
     layer: str
     kind: str
     forward: float  # the relative error of its outputs, in inference and in training
-    backward: float  # that of the gradients of its inputs and weights
+    backward: float | None  # that of the gradients of its inputs and weights, if it has any
     tolerance: float
 
     @property
     def agrees(self) -> bool:
-        return self.forward <= self.tolerance and self.backward <= BACKWARD * self.tolerance
+        return self.forward <= self.tolerance and (self.backward or 0) <= BACKWARD * self.tolerance
 
 
 class Call(NamedTuple):
@@ -79,8 +83,8 @@ def read(path: Path, *, compile: bool = False) -> Any:
             cause = "a Lambda layer in it holds code, which is never run. Use a built-in layer."
         raise ModelError(f"Keras cannot load {path}: {cause}") from error
     raise ModelError(
-        f"{path} is not a .keras file or an .h5 file (in lower case), or is damaged. "
-        "Save the model with model.save('name.keras')."
+        f"{path} is not a .keras file or an .h5 file (in lower case) or an .onnx file, or is "
+        "damaged. Save the model with model.save('name.keras')."
     )
 
 
@@ -106,8 +110,7 @@ def summary(error: Exception) -> str:
 
 
 def compare(model: Any, device: str, batch_size: int) -> Iterator[Comparison]:
-    if device == "reference":
-        raise ModelError("reference cannot be compared with itself. Name another device.")
+    _refuse_reference(device)
     shapes = [
         [n or (FREE_EXTENT if axis else batch_size) for axis, n in enumerate(spec.shape)]
         for spec in input_specs(model)
@@ -120,6 +123,57 @@ def compare(model: Any, device: str, batch_size: int) -> Iterator[Comparison]:
     loosest = max((_tolerance(call.layer) for call in calls), default=TOLERANCE)
     whole = _compare(Call(model, ((inputs,), {})), device, WHOLE_MODEL * loosest)
     yield whole._replace(kind="the whole model")
+
+
+def _refuse_reference(device: str) -> None:
+    if device == "reference":
+        raise ModelError("reference cannot be compared with itself. Name another device.")
+
+
+def is_onnx(path: Path | str) -> bool:
+    return str(path).lower().endswith(".onnx")
+
+
+@contextmanager
+def explaining_onnx(name: Path | str) -> Iterator[None]:
+    """Turns what goes wrong with an ONNX model into a ModelError."""
+    try:
+        yield
+    except (ValueError, NotImplementedError, OSError, ModuleNotFoundError) as error:
+        raise ModelError(str(error) if str(name) in str(error) else f"{name}: {error}") from error
+
+
+def load_onnx(path: Path) -> Specimen:
+    with explaining_onnx(path):
+        from gingham.onnx.specimen import Specimen
+
+        return Specimen(path)
+
+
+def compare_onnx(model: Specimen, device: str, batch_size: int) -> Iterator[Comparison]:
+    """As `compare`, but forward only. Of nodes that are alike, only the first is compared."""
+    _refuse_reference(device)
+    shapes = [
+        tuple(
+            n if isinstance(n, int) else batch_size if model.is_batch(x, axis) else FREE_EXTENT
+            for axis, n in enumerate(x.shape)
+        )
+        for x in model.get_inputs()
+    ]
+    feed, name = model.made_up_feed(shapes), model.get_modelmeta().graph_name or "model"
+    with explaining_onnx(f"{name} does not run on made-up input of the shapes {shapes}"):
+        for step, found, expected in model.node_by_node(feed, choice.find(device)):
+            tolerance = max([TOLERANCE, *[TOLERANCES.get(y.dtype.name, 0) for y in expected]])
+            error = relative_error(found, expected)
+            yield Comparison(step.name or step.op_type, step.op_type, error, None, tolerance)
+        results = []
+        for id in device, "reference":
+            model.restart()
+            with choice.device(id):
+                outputs: Any = model.run(None, feed)
+            results.append(optree.tree_leaves(outputs))
+    tolerance = WHOLE_MODEL * (TOLERANCES["float16"] if model.is_coarse else TOLERANCE)
+    yield Comparison(name, "the whole model", relative_error(*results), None, tolerance)
 
 
 def _tolerance(layer: Any) -> float:
@@ -241,6 +295,8 @@ def _is_float(x: Any) -> bool:
 
 def relative_error(results: Sequence[Array], expected: Sequence[Array]) -> float:
     """Over all together, since a gradient that should be zero is all rounding error."""
+    if [y.shape for y in results] != [y.shape for y in expected]:
+        return np.inf
     difference = size = 0.0
     for result, right in zip(results, expected, strict=True):
         result, right = result.astype(np.float64), right.astype(np.float64)

@@ -109,7 +109,7 @@ def inference(
             results += arrays(subject.model.predict_on_batch(another.x))
         before.restore()
         expected += expected_output(subject, another)
-    _require_signal(subject, expected)
+    require_signal(subject, expected)
     return outputs(results, expected, tolerance(subject.model))
 
 
@@ -123,11 +123,12 @@ def of_peer(subject: Subject, batch: Batch, prediction: list[Array]) -> Verdict 
     if not start.is_current():
         start.restore()
         return None
-    _require_signal(subject, expected)
+    require_signal(subject, expected)
     return outputs(prediction, expected, max(PEER_TOLERANCE, tolerance(subject.model)))
 
 
-def _require_signal(subject: Subject, expected: list[Array]) -> None:
+def require_signal(subject: Subject, expected: list[Array]) -> None:
+    """Refuse a prediction that a wrong kernel could give too."""
     if not any((np.isfinite(y) & (y != 0)).any() for y in expected):
         raise verify.ModelError(
             f"{subject.name} gives no finite number but 0 on made-up input, so a check would "

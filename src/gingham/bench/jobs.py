@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import gingham.keras
+from gingham import verify
 from gingham.backends.device import Device
-from gingham.bench import check, peers, profile, subjects, timing, weights
+from gingham.bench import check, onnx_files, peers, profile, subjects, timing, weights
 from gingham.graph.dtypes import Array
 from gingham.runtime import choice
 from gingham.verify import ModelError
@@ -79,11 +80,47 @@ class Job:
             raise ModelError(f"{options.examples} examples do not divide into batches of {size}.")
         self._batch = subject.batch(size, train=options.train)
         self.notes = subject.notes
-        weights.initialise(subject)
+        if not verify.is_onnx(name):
+            weights.initialise(subject)
         self._length = options.length(size)
 
     def run(self, backend: str) -> Result:
+        name, is_onnx = self._subject.name, verify.is_onnx(self._subject.name)
+        if backend != "gingham" and is_onnx != (backend == "onnxruntime"):
+            kind = "an ONNX model, so use --backend onnxruntime" if is_onnx else "not an .onnx file"
+            raise peers.PeerError(f"{backend} cannot run {name}, which is {kind}.")
+        if is_onnx:
+            return self._of_onnx(backend)
         return self._on_gingham() if backend == "gingham" else self._on_peer(backend)
+
+    def _of_onnx(self, backend: str) -> Result:
+        options, subject, batch = self._options, self._subject, self._batch
+        if is_peer := backend != "gingham":
+            self._say(f"Timing on {backend}")
+            on_cpu = options.keeps_peers_on_cpu
+            answer = onnx_files.on_onnx_runtime(subject, batch, self._length, on_cpu)
+            result = self._result(backend, answer.device, answer.timing, answer.output)
+        else:
+            with choice.device(options.device.id):
+                self._say(f"Compiling for {options.device.id}")
+                first = timing.first_step(subject.model, batch)
+                result = self._timed(first, first.output)
+        if options.checks and result.device != "reference":
+            self._say("Checking against reference")
+            result.verdict = onnx_files.verdict(subject, batch, result.output, is_peer)
+        return result
+
+    def _timed(self, first: timing.Round, output: list[Array]) -> Result:
+        """The time and the profile on Gingham, once the first step has compiled the model."""
+        options, model, batch = self._options, self._subject.model, self._batch
+        self._say("Timing")
+        measured = timing.time_steps(model, batch, first, self._length)
+        result = self._result("gingham", options.device.id, measured, output)
+        result.device_name = options.device.name
+        if options.times_kernels:
+            steps = min(MOST_PROFILED_STEPS, math.ceil(PROFILE_SECONDS / measured.step_seconds))
+            result.layers = profile.by_layer(model, batch, steps)
+        return result
 
     def _on_gingham(self) -> Result:
         options, model, batch = self._options, self._subject.model, self._batch
@@ -94,13 +131,7 @@ class Job:
             self._say(f"Compiling for {device.id}")
             first = timing.first_step(model, batch)
             changes = start.changes() if options.train and options.checks else {}
-            self._say("Timing")
-            measured = timing.time_steps(model, batch, first, self._length)
-            result = self._result("gingham", device.id, measured, check.arrays(first.output))
-            result.device_name = device.name
-            if options.times_kernels:
-                steps = min(MOST_PROFILED_STEPS, math.ceil(PROFILE_SECONDS / measured.step_seconds))
-                result.layers = profile.by_layer(model, batch, steps)
+            result = self._timed(first, check.arrays(first.output))
         if options.checks and device.id != "reference":
             self._say("Checking against reference")
             result.verdict = (
@@ -130,12 +161,13 @@ class Job:
     def _result(
         self, backend: str, device: str, measured: timing.Timing, output: list[Array]
     ) -> Result:
-        from gingham.bench import networks
-
         name, train, flops = self._subject.name, self._options.train, None
-        if name in networks.OPS and not train:
-            kernel = self._subject.model.weights[0]
-            flops = 2 * output[0][0].size * math.prod(kernel.shape[:-1])
+        if not self._subject.is_file and not train:
+            from gingham.bench import networks
+
+            if name in networks.OPS:
+                kernel = self._subject.model.weights[0]
+                flops = 2 * output[0][0].size * math.prod(kernel.shape[:-1])
         return Result(name, backend, device, None, train, measured, output, flops)
 
 

@@ -109,6 +109,12 @@ def find(name: str, input_shapes: Sequence[str] = (), dtype_policy: str = "float
     Each of `input_shapes` is text such as `224,224,3` or `image=224x224x3`.
     """
     gingham.keras.install_backend()
+    if verify.is_onnx(name):
+        from gingham.bench import onnx_files
+
+        if dtype_policy != "float32":
+            raise ModelError(f"{name} has its own dtypes. Convert it to {dtype_policy} first.")
+        return onnx_files.load(_path(name, []), input_shapes)
     with choice.device("cpu"):
         return build(name, input_shapes, dtype_policy)
 
@@ -148,7 +154,7 @@ def _path(name: str, known: list[str]) -> Path:
     if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises for a name that is too long)
         return path
     if path.suffix or len(path.parts) > 1:
-        raise ModelError(f"There is no file {name}. A model is one .keras or .h5 file.")
+        raise ModelError(f"There is no file {name}. A model is one .keras, .h5 or .onnx file.")
     close = difflib.get_close_matches(name.lower(), known, 1)
     hint = f"Did you mean {close[0]}?" if close else f"The names are {', '.join(known)}."
     raise ModelError(f"{name} is neither a network's name nor a file. {hint}")
@@ -165,7 +171,7 @@ def _from_file(path: Path, input_shapes: Sequence[str]) -> Subject:
         if len(input_shapes) != 1:
             raise ModelError(f"{path} does not say what it takes. Give one --input-shape.")
         try:
-            model.build((None, *_parse(input_shapes[0])[1]))
+            model.build((None, *parse_shape(input_shapes[0])[1]))
         except ValueError as error:
             cause = verify.summary(error)
             raise ModelError(f"{path} does not take {input_shapes[0]}: {cause}") from error
@@ -174,7 +180,8 @@ def _from_file(path: Path, input_shapes: Sequence[str]) -> Subject:
     return subject
 
 
-def _parse(text: str) -> tuple[str, Shape]:
+def parse_shape(text: str) -> tuple[str, Shape]:
+    """The name, if any, and the sizes in an --input-shape."""
     name, _, sizes = text.rpartition("=")
     parts = re.findall(r"[^\s,xX*()\[\]]+", sizes)
     if not parts or not all(re.fullmatch(r"[1-9][0-9]{0,9}", part) for part in parts):
@@ -192,7 +199,7 @@ def _shapes(model: Any, texts: Sequence[str]) -> list[Shape]:
     """
     declared = {spec.name: tuple(spec.shape[1:]) for spec in verify.input_specs(model)}
     listing = ", ".join(f"{name} {shape}" for name, shape in declared.items())
-    parsed = list(map(_parse, texts))
+    parsed = list(map(parse_shape, texts))
     given = {name: shape for name, shape in parsed if name}
     unnamed = [shape for name, shape in parsed if not name]
     takers = [name for name in declared if name not in given]

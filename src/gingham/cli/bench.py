@@ -81,8 +81,10 @@ def _plaidbench_options(command: Callable[..., None]) -> Callable[..., None]:
     "--backend",
     "peers",
     multiple=True,
-    type=click.Choice(["gingham", "jax", "tensorflow", "torch"], case_sensitive=False),
-    help="Time this backend of Keras too. It may be repeated.",
+    type=click.Choice(
+        ["gingham", "jax", "onnxruntime", "tensorflow", "torch"], case_sensitive=False
+    ),
+    help="Time this backend of Keras too, or ONNX Runtime. It may be repeated.",
 )
 @click.option("--profile", is_flag=True, help="Show time and GFLOP/s by layer.")
 @click.option("--fp16/--no-fp16", help="Compute a named model in float16.")
@@ -108,7 +110,7 @@ def _plaidbench_options(command: Callable[..., None]) -> Callable[..., None]:
 def bench(names: tuple[str, ...], folder: Path | None, as_json: bool, **flags: Any) -> None:
     """Time a model's inference or training, and check its answer against the reference.
 
-    A model is a .keras or .h5 file, or has a name:
+    A model is a .keras, .h5 or .onnx file, or has a name:
 
     \b
       plaidbench's  densenet121 densenet169 densenet201 imdb_lstm

@@ -92,7 +92,7 @@ def payoff(
 ) -> None:
     """Say whether a GPU pays off for a model: one that is here, or one that you might buy.
 
-    The model is a name that `gingham bench` knows, or a .keras or .h5 file.
+    The model is a name that `gingham bench` knows, or a .keras, .h5 or .onnx file.
     """
     if lists:
         _list(as_json)
@@ -134,7 +134,7 @@ def payoff(
 def _writable(path: Path, model: str) -> Path:
     """The page's path, checked now and not after minutes of measuring."""
     path = files.expanded(path)
-    if path.suffix.lower() in (".keras", ".h5", ".hdf5") or path == files.expanded(model):
+    if path.suffix.lower() in (".keras", ".h5", ".hdf5", ".onnx") or path == files.expanded(model):
         raise WrongUse(f"--html names the page to write, and {path} looks like a model.")
     try:
         if not path.parent.is_dir():

@@ -20,7 +20,7 @@ from gingham.cli.doctor import WrongUse, json_option, show
 def verify(path: Path, device_id: str | None, batch_size: int, as_json: bool) -> None:
     """Compare a device with the reference, layer by layer, forward and backward.
 
-    The model may also be an .h5 file.
+    The model may also be an .h5 file, or an .onnx file, which is compared node by node, forward.
     The exit status is 1 if they differ, and 2 if they could not be compared.
     """
     from gingham import verify as verifier
@@ -31,12 +31,17 @@ def verify(path: Path, device_id: str | None, batch_size: int, as_json: bool) ->
     rows = []
     try:
         device = choice.find(device_id) if device_id else choice.default()
-        model = verifier.load(path)
-        show(f"{'Forward':>8}  {'Backward':>8}  Relative error on {device.id}", err=as_json)
-        for row in verifier.compare(model, device.id, batch_size):
+        if is_onnx := verifier.is_onnx(path):
+            comparisons = verifier.compare_onnx(verifier.load_onnx(path), device.id, batch_size)
+        else:
+            comparisons = verifier.compare(verifier.load(path), device.id, batch_size)
+        heads = f"{'Forward':>8}" + f"  {'Backward':>8}" * (not is_onnx)
+        show(f"{heads}  Relative error on {device.id}", err=as_json)
+        for row in comparisons:
             rows.append(row)
             name = printable(f"{row.layer} ({row.kind}){'' if row.agrees else '  DIFFERS'}")
-            show(f"{row.forward:8.1e}  {row.backward:8.1e}  {name}", err=as_json)
+            backward = "" if row.backward is None else f"  {row.backward:8.1e}"
+            show(f"{row.forward:8.1e}{backward}  {name}", err=as_json)
     except (verifier.ModelError, DeviceError, MemoryError) as error:
         raise WrongUse(printable(str(error))) from None
 
