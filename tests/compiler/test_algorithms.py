@@ -20,6 +20,7 @@ from gingham.compiler.schedule.gpu.dispatch import work
 from gingham.ops.cumulative import logcumsumexp
 from gingham.runtime import execute
 from gingham.runtime.templates import Templates
+from gingham.tracing.control import vectorized_map
 
 SLOW = pytest.mark.slow
 TARGETS = {
@@ -174,3 +175,18 @@ def test_a_second_program_serves_every_size(compiler, name):
 
 def test_each_length_of_transform_is_compiled_for_itself(compiler):
     assert compiles_for(compiler, lambda x: ops.rfft(x)[1], [[(2, n)] for n in (20, 24, 30)]) == 3
+
+
+@pytest.mark.parametrize("each", ["loop", "batch"])
+def test_composites_inside_loops_and_batches(compiler, each):
+    def one(x, shared):
+        return ops.sort(ops.cumsum(x @ shared, 1))[:, :33] + ops.rfft(shared)[0][:2]
+
+    def every(xs, shared):
+        if each == "loop":
+            return ops.scan(lambda _, x: (None, one(x, shared)), None, xs)[1]
+        return vectorized_map(lambda x: one(x, shared), xs)
+
+    xs, shared = normal(3, 2, 64), normal(64, 64)
+    expected = np.sort(np.cumsum(xs @ shared, 2))[..., :33] + np.fft.rfft(shared).real[:2]
+    assert_close(gingham.jit(every)(xs, shared), expected)

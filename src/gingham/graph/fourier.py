@@ -17,7 +17,7 @@ from gingham.graph.affine import each_index
 from gingham.graph.axes import Stacked, in_three, positions, reshaped, resized, swapped, window
 from gingham.graph.calls import Result, or_zeros
 from gingham.graph.contraction import Contraction, full
-from gingham.graph.dtypes import Array, DType
+from gingham.graph.dtypes import FLOAT64, Array, DType
 from gingham.graph.node import Constant, Node, Type
 
 SMALL_PRIMES = (2, 3, 5, 7, 11, 13)  # a routine has a butterfly for each
@@ -78,7 +78,7 @@ class RealFourier(Stacked):
         return [Type(resized(shape, -1, shape[-1] // 2 + 1), dtype)] * 2
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
-        return _parts(np.fft.rfft(inputs[0]), inputs[0].dtype)
+        return _parts(np.fft.rfft(inputs[0].astype(FLOAT64)), inputs[0].dtype)
 
     def composition(self, *inputs: Node) -> Sequence[Node]:
         (x,), n = inputs, inputs[0].shape[-1]
@@ -130,7 +130,8 @@ def _shares(n: int, dtype: DType) -> Node:
 
 
 def _complex(real: Array, imaginary: Array) -> Array:
-    return np.stack([real, imaginary], -1).view(f"c{2 * real.itemsize}")[..., 0]
+    """In double precision, like all that `evaluate` sums."""
+    return np.stack([real, imaginary], -1, dtype=FLOAT64).view(np.complex128)[..., 0]
 
 
 def _parts(z: Array, dtype: DType) -> list[Array]:
