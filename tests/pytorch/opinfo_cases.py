@@ -37,6 +37,7 @@ ELSEWHERE = {
     "bernoulli": "rand",
     "double": "_to_copy",
     "lerp": "lerp.Scalar",
+    "linalg.solve_triangular": "linalg_solve_triangular",
     "logspace": "pow.Scalar",
     "matmul": "_unsafe_view",
     "max.binary": "maximum",

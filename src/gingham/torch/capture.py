@@ -94,7 +94,13 @@ class Compilers:
         _save_random_draws(joint)
         weights = options.get("static_lifetime_input_indices") or ()
         forward, backward = default_partition(joint, inputs, **options)
-        if all(partitioning.is_compilable(Subgraph.whole(half)) for half in (forward, backward)):
+        # What is saved stays in the engine, so it may be of a kind that could not enter or leave.
+        first, second = Subgraph.whole(forward), Subgraph.whole(backward)
+        results = first.outputs[: options["num_fwd_outputs"]]
+        saved = {x.name for x in first.outputs[len(results) :]}
+        tangents = [x for x in second.inputs if x.name not in saved]
+        halves = first._replace(outputs=results), second._replace(inputs=tangents)
+        if all(map(partitioning.is_compilable, halves)):
             self._step = TrainingStep(
                 forward, backward, options["num_fwd_outputs"], weights, recomputes
             )

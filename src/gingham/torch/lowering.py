@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from gingham import ops
 from gingham.graph.dtypes import UINT32, Array, DType, Shape
 from gingham.graph.node import Constant, Type, origin
-from gingham.torch.aten import table
+from gingham.torch.aten import complexes, table
 from gingham.torch.interop import DTYPES, Layout, as_array, as_torch
 from gingham.torch.sizes import Sizes, traced
 from gingham.torch.values import Value
@@ -42,6 +42,12 @@ def base_of(node: fx.Node, inputs: Container[fx.Node] = ()) -> fx.Node:
             break
         node = view.args[0]
     return node
+
+
+def has_complex(node: fx.Node) -> bool:
+    """Whether the node reads or makes a complex tensor."""
+    examples = pytree.tree_leaves([traced(x) for x in (node, *node.all_input_nodes)])
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in examples)
 
 
 class Lowering:
@@ -72,7 +78,7 @@ class Lowering:
         if not isinstance(node.target, OpOverload):  # `getitem`, or arithmetic on sizes
             return node.target(*args, **kwargs)  # type: ignore[operator]
         try:
-            result = table.apply(node.target, args, kwargs)
+            result = (complexes if has_complex(node) else table).apply(node.target, args, kwargs)
         except table.UnsupportedError:
             result = self._on_host(node, (args, kwargs))
         return self._as_traced(result, traced(node))
@@ -83,7 +89,11 @@ class Lowering:
             return [self._as_traced(*pair) for pair in zip(result, example, strict=True)]
         if not isinstance(example, torch.Tensor):
             return result
-        return table.conformed(result, self.sizes.shape(example.shape), DTYPES[example.dtype])
+        shape, dtype = self.sizes.shape(example.shape), DTYPES[example.dtype.to_real()]
+        if isinstance(result, complexes.Complex):
+            parts = [table.conformed(x, shape, dtype) for x in (result.real, result.imaginary)]
+            return complexes.Complex(*parts) if example.is_complex() else parts[0]
+        return table.conformed(result, shape, dtype)
 
     def _on_host(self, node: fx.Node, arguments: Any) -> Any:
         """Lower `node` to a host op, which calls PyTorch's own kernel."""
@@ -121,7 +131,7 @@ class Lowering:
 
     @property
     def dtype(self) -> DType:
-        return DTYPES[self._first_result.dtype]
+        return DTYPES[self._first_result.dtype.to_real()]
 
     def require(self, holds: Tensor, error: Exception) -> None:
         self.checks.append((ops.all(holds), error))

@@ -18,18 +18,25 @@ from torch.utils import _pytree as pytree
 
 from gingham import activity
 from gingham.runtime import choice, execute
-from gingham.torch.aten import table
+from gingham.torch.aten import complexes, table
 from gingham.torch.interop import DTYPES
-from gingham.torch.lowering import base_of, name_of
+from gingham.torch.lowering import base_of, has_complex, name_of
 from gingham.torch.sizes import symbols_of, traced
 from gingham.torch.subgraphs import CompiledSubgraph, Subgraph
 
 
 def is_compilable(subgraph: Subgraph) -> bool:
     """Whether a subgraph can be compiled in one piece."""
-    return all(map(_is_representable, subgraph.inputs)) and not any(
-        map(_breaks_graph, subgraph.nodes)
+    ends = [*subgraph.inputs, *[y for y in subgraph.outputs if isinstance(y, fx.Node)]]
+    return all(map(_is_representable, ends)) and not any(
+        _breaks_graph(node) and not _is_split(node) for node in subgraph.nodes
     )
+
+
+def _is_split(node: fx.Node) -> bool:
+    """Whether the node is on complex tensors, and can be lowered to their two parts."""
+    has_row = node.target is operator.getitem or node.target in complexes.ROWS
+    return has_row and has_complex(node) and not node.meta.get("unbacked_bindings")
 
 
 def _is_representable(node: fx.Node) -> bool:

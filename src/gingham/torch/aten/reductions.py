@@ -7,9 +7,11 @@ from typing import Any
 from gingham import ops
 from gingham.graph import dtypes
 from gingham.ops.gathering import gather_along
+from gingham.ops.searching import search_rows
 from gingham.ops.sorting import sort_keys
-from gingham.torch.aten.table import UnsupportedError, current, lowers
+from gingham.torch.aten.table import current, lowers
 from gingham.torch.values import Value
+from gingham.tracing.conversion import promoted
 from gingham.tracing.tensor import Tensor
 
 Axes = int | Sequence[int] | None
@@ -112,6 +114,9 @@ def topk(x: Value, count: int, axis: int, largest: bool, _: bool) -> tuple[Value
 def searchsorted(
     edges: Value, x: Value, _: bool, right: bool, side: str | None, sorter: Any
 ) -> Tensor:
-    if edges.ndim > 1 or sorter is not None:
-        raise UnsupportedError
-    return ops.searchsorted(edges.logical, x.logical, side or ("right" if right else "left"))
+    known = edges.logical
+    if sorter is not None:
+        known = ops.take_along_axis(known, sorter.logical, -1)
+    known, sought = promoted(known, x.logical)
+    rows = sought if known.ndim > 1 else ops.ravel(sought)
+    return search_rows(known, rows, side or ("right" if right else "left")).reshape(x.shape)
