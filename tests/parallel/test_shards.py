@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import gingham
 from gingham import ops
+from gingham.graph.composite import Composite
 from gingham.graph.node import Graph, Type
 from gingham.parallel import propagation, shards, shares
 from gingham.parallel.communicator import Communicator, Endpoint
@@ -169,3 +170,12 @@ def test_measured_shares_follow_the_speeds(capsys):
 def test_bad_shares_are_refused(bad):
     with pytest.raises(ValueError, match="positive number for each device"):
         gingham.parallel.set_shares(bad)
+
+
+def test_sorts_scans_and_transforms_stay_whole_on_each_shard():
+    def rows(x):
+        return ops.sum(ops.cumsum(ops.sort(ops.rfft(x)[0]), 1)), ops.cumsum(x, 0)
+
+    graph = divided(rows, (7, 200))
+    operands = {x.inputs[0].shape for x in graph.nodes if isinstance(x.op, Composite)}
+    assert operands == {(2, 200), (2, 101), (7, 200)}

@@ -15,7 +15,9 @@ from typing import NamedTuple
 from gingham.compiler.passes.composites import expand_composites
 from gingham.compiler.passes.scans import tighten_scans
 from gingham.compiler.passes.simplify import simplify
+from gingham.graph.axes import Stacked
 from gingham.graph.calls import Call, Result
+from gingham.graph.composite import Composite
 from gingham.graph.control import Cond, Scan, While
 from gingham.graph.node import Graph, Node
 from gingham.parallel.sharding_rules import (
@@ -24,6 +26,7 @@ from gingham.parallel.sharding_rules import (
     Sharding,
     ShardingRule,
     Split,
+    Whole,
     rules_for,
 )
 
@@ -75,7 +78,11 @@ def _prepared(graph: Graph) -> Graph:
 
     Scans are merged by the identity of their bodies, which sharding loses, so this comes first.
     """
-    return tighten_scans(expand_composites(simplify(graph), lambda op, inputs: None))
+    return tighten_scans(expand_composites(simplify(graph), _kept_whole))
+
+
+def _kept_whole(op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
+    return Whole(op).unpack(*inputs) if isinstance(op, Stacked) else None
 
 
 def _sweep_forward(graph: Graph, inputs: Sequence[Sharding], batch: int) -> ShardedGraph:
@@ -145,6 +152,11 @@ def _sharded_bodies(node: Node, operands: Sequence[Sharding], batch: int) -> Sha
                 carries, stacks = body.outputs[: scan.carries], body.outputs[scan.carries :]
                 results = (*carries, *[_shifted(x, 1) for x in stacks])
                 return ShardedBodies((body,), (*carries, *sequences, *invariants), results)
+        case Whole(op):  # it has no body, and its leading axes number separate problems
+            split = next(x for x in operands if isinstance(x, Split))
+            if split.axis < len(node.inputs[0].shape) - op.core_rank:
+                count = len(op.results(*[x.type for x in node.inputs]))
+                return ShardedBodies((), (split,) * len(operands), (split,) * count)
         case While(graph):
             body = _loop_body(graph, operands, len(graph.outputs), batch)
             if body and body.outputs[0] is REPLICATED:

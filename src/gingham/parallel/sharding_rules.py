@@ -7,16 +7,18 @@ of 8 then holds 20 to 50 of an axis of 80, whatever that axis means.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from gingham.graph import dtypes
 from gingham.graph.affine import Affine, Coordinates
+from gingham.graph.axes import Stacked
+from gingham.graph.calls import Call
 from gingham.graph.contraction import Contraction, Iota
 from gingham.graph.dtypes import Shape
 from gingham.graph.movement import Assemble, Bitcast, Gather, Identity, Reshape, Scatter
-from gingham.graph.node import Cast, Elementwise, Node, Primitive
+from gingham.graph.node import Cast, Elementwise, Node, Primitive, Type
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,16 @@ class ShardingRule(NamedTuple):
     inputs: tuple[Sharding, ...]
     output: Sharding
     split_index: int | None = None  # of a contraction
+
+
+@dataclass(frozen=True)
+class Whole(Call):
+    """A composite that is sharded as it is, so that each device can still use its own routines."""
+
+    op: Stacked
+
+    def results(self, *inputs: Type) -> Sequence[Type]:
+        return self.op.results(*inputs)
 
 
 class Rows(NamedTuple):
@@ -153,6 +165,8 @@ def local_primitive(node: Node, rule: ShardingRule, rows: Rows) -> Primitive:
     """The node's primitive with the shapes and offsets of the shard that has these rows."""
     shape = rows.shape(node.shape, rule.output)
     match node.op, rule.output:
+        case Whole(composite), _:
+            return composite
         case Contraction() as op, _ if rule.split_index is not None:
             return replace(op, shape=shape, extents=rows.shape(op.extents, Split(rule.split_index)))
         case Contraction() as op, Partial() if isinstance(source := rule.inputs[0], Split):

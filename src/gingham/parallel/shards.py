@@ -26,6 +26,7 @@ from gingham.parallel.sharding_rules import (
     Rows,
     Sharding,
     Split,
+    Whole,
     local_primitive,
 )
 
@@ -124,7 +125,7 @@ class _Partitioner:
     def _op(self, node: Node) -> Primitive:
         if isinstance(node.op, Result):
             return replace(node.op, type=self._type(node))
-        if node not in self._sharded.bodies:
+        if node not in self._sharded.bodies or isinstance(node.op, Whole):
             return local_primitive(node, self._sharded.rules[node], self._rows)
         graphs = self._sharded.bodies[node].graphs
         bodies = [_Partitioner(x, self._rows, self._endpoint).graph() for x in graphs]
