@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gingham import ops
-from gingham.graph.dtypes import Array, DType
+from gingham.graph.dtypes import Array
 from gingham.onnx.operators.table import lowers
 from gingham.onnx.values import tensor
 from gingham.ops.arguments import widened
 from gingham.tracing.box import Box
 from gingham.tracing.tensor import Tensor
-
-# Up to this length a transform is a matrix product on the device, and beyond it a host op.
-LONGEST_MULTIPLIED = 1024
-
-
-@functools.lru_cache(8)
-def _basis(length: int, parts: int, bins: int, dtype: DType) -> Array:
-    """(length, parts, bins, 2): the spectrum of a real, and of an imaginary, unit at each time."""
-    angles = -2 * np.pi / length * (np.outer(np.arange(length), np.arange(bins)) % length)
-    cos, sin = np.cos(angles), np.sin(angles)
-    return np.stack([np.stack([cos, sin], -1), np.stack([-sin, cos], -1)][:parts], 1).astype(dtype)
 
 
 def _resized(x: Tensor, length: int) -> Tensor:
@@ -37,12 +24,17 @@ def _resized(x: Tensor, length: int) -> Tensor:
 def _spectrum(x: Tensor, bins: int) -> Tensor:
     """The first `bins` frequencies of (..., time, parts)."""
     length, parts = x.shape[-2:]
-    if length <= LONGEST_MULTIPLIED:
-        return ops.tensordot(x, tensor(_basis(length, parts, bins, x.dtype)), 2)
-    real = x[..., 0]
-    return ops.stack(ops.fft((real, x[..., 1] if parts == 2 else ops.zeros_like(real))), -1)[
-        ..., :bins, :
-    ]
+    if parts == 2:
+        return ops.stack(ops.fft((x[..., 0], x[..., 1])), -1)[..., :bins, :]
+    half = ops.stack(ops.rfft(x[..., 0]), -1)
+    return half if bins == half.shape[-2] else _mirrored(half, length)
+
+
+def _mirrored(half: Tensor, length: int) -> Tensor:
+    """The whole spectrum of a real signal, from its non-negative frequencies."""
+    return ops.concatenate(
+        [half, _conjugate(ops.flip(half[..., 1 : (length + 1) // 2, :], -2))], -2
+    )
 
 
 def _conjugate(x: Tensor) -> Tensor:
@@ -65,10 +57,8 @@ def dft(
     if not inverse:
         y = _spectrum(_resized(signal, count), count // 2 + 1 if onesided else count)
         return ops.moveaxis(y, -2, along).astype(x.dtype)
-    if onesided:  # the missing frequencies mirror the others
-        half = _resized(signal, count // 2 + 1)
-        mirror = _conjugate(ops.flip(half[..., 1 : (count + 1) // 2, :], -2))
-        signal = ops.concatenate([half, mirror], -2)
+    if onesided:
+        signal = _mirrored(_resized(signal, count // 2 + 1), count)
     y = _conjugate(_spectrum(_conjugate(_resized(signal, count)), count)) / count
     return ops.moveaxis(y[..., :1] if onesided else y, -2, along).astype(x.dtype)
 
