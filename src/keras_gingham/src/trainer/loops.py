@@ -16,6 +16,7 @@ from keras.src.utils.traceback_utils import filter_traceback
 
 from gingham.tracing import trees
 from keras_gingham.src import distribution_lib
+from keras_gingham.src.exporting import Exportable
 from keras_gingham.src.ops.conversion import convert_to_numpy
 from keras_gingham.src.tensorflow import pipelines
 from keras_gingham.src.trainer import distributed, host_layers
@@ -26,7 +27,7 @@ from keras_gingham.src.trainer.modes import Modes
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
-class Trainer(Modes):
+class Trainer(Modes, Exportable):
     _eval_epoch_iterator: Batches | None = None  # the validation data, while `fit` runs
 
     @filter_traceback
