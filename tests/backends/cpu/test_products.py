@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from graph_strategies import graph_of, run, whole_numbers
+from graph_strategies import graph_of, graph_of_function, run, whole_numbers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -125,3 +125,26 @@ def test_winograd_shared_by_tile_is_right_and_the_same_at_every_thread_count(ima
     wide = convolution_and_gradients(image, 64, dtypes.FLOAT64)
     for result, exact in zip(first, wide.evaluate(*[x.astype("f8") for x in arrays]), strict=True):
         assert np.linalg.norm(result - exact) < 5e-6 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("device", DEVICES[2:], ids=lambda device: str(device.machine.lanes))
+@pytest.mark.parametrize("formula", ["mk,kn->mn", "mk,nk->mn"])
+@pytest.mark.parametrize("rows", [1, 3, 8, 13])
+def test_few_rows_and_a_large_matrix(device, formula, rows):
+    sizes = (
+        {"m": rows, "n": 2093, "k": 67} if formula[3] == "k" else {"m": rows, "n": 67, "k": 2093}
+    )
+    assert_right(device, formula, **sizes)
+    if formula[3] == "k":
+        assert "B streamed" in schedules(device, einsum(formula, **sizes))[0]
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(5, 1), (7, 2)])
+def test_a_wide_depthwise_window(taps, stride):
+    graph = graph_of_function(
+        lambda x, w: ops.nn.relu(ops.nn.depthwise_conv(x, w, stride, "same")),
+        (2, 11, 12, 20),
+        (taps, taps, 20, 1),
+    )
+    arrays = whole_numbers(graph.inputs, 0)
+    np.testing.assert_array_equal(run(DEVICES[2], graph, arrays)[0], graph.evaluate(*arrays)[0])
