@@ -16,8 +16,9 @@ from typing import NamedTuple
 from gingham.backends.device import Executable, Storage
 from gingham.compiler.plan.steps import Buffer, Plan
 
-# After so many calls in a row that each made this much again, weights are taken to be in training.
-MOST_REMAKES, REMADE_BYTES = 3, 1 << 18
+# Weights are taken to be in training after so many calls in a row that each made again this many
+# bytes, and this share of all.
+MOST_REMAKES, REMADE_BYTES, REMADE_SHARE = 3, 1 << 18, 0.25
 
 
 @dataclass(eq=False)
@@ -45,7 +46,8 @@ class Prologue:
         self._parts = [(x, _structure(x), [position[y] for y in x.inputs]) for x in plan.prologue]
         self._weights = sorted({n for *_, positions in self._parts for n in positions})
         self._load, self._programs = load, dict[Hashable, Executable]()
-        self._state = _State([])
+        kept = sum(x.type.nbytes for part in plan.prologue for x in part.outputs)
+        self._state, self._many_bytes = _State([]), max(REMADE_BYTES, REMADE_SHARE * kept)
 
     def before(self, rest: Executable, plain: Callable[[], Executable] | None = None) -> Executable:
         """The whole program. `plain` compiles one with no prologue, for weights in training."""
@@ -83,7 +85,7 @@ class Prologue:
             _made[key] = made[-1]
             new_bytes += 0 if old else sum(x.type.nbytes for x in part.outputs)
         storages = [x for part in made for x in part.storages]
-        remakes = remakes + 1 if new_bytes >= REMADE_BYTES else 0
+        remakes = remakes + 1 if new_bytes >= self._many_bytes else 0
         state = self._state = _State(stamps, made, storages, remakes)
         return state
 

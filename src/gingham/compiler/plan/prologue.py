@@ -7,7 +7,7 @@ a device runs again only when its weights have changed, and whose results other 
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ from gingham.compiler.plan.steps import (
 )
 from gingham.compiler.target import Target
 from gingham.graph.node import Graph, Input
-from gingham.graph.sizes import has_sizes
+from gingham.graph.sizes import has_sizes, typical
 
 # A part may keep so many bytes, or else less than a multiple of those of its weights. So a
 # quantized weight is never kept in float32, though a routine may have 2-bit codes widened to 4.
@@ -37,17 +37,18 @@ FEWEST_POINTS = 1 << 16  # that repay looking at the weights on every call
 
 
 def with_weights(plan: Plan, graph: Graph, target: Target) -> Plan:
-    """The graph's plan, knowing which of its inputs are stable.
-
-    One that it overwrites is not, and nor is a matrix that it may be giving the gradient of.
-    """
+    """The graph's plan, knowing which of its inputs are stable. One that it overwrites is not."""
     pairs = zip(plan.inputs, graph.inputs, strict=True)
     stable = {x for x, node in pairs if isinstance(node.op, Input) and node.op.is_stable}
-    given = set(plan.inputs)
-    results = {y.type for y in plan.outputs if y not in given and len(y.type.shape) > 1}
-    stable = {x for x in stable - set(plan.outputs) if x.type not in results}
+    stable -= set(plan.outputs)
+    # Results like most of the weights are their gradients, so the weights are about to change.
+    results = Counter(y.type for y in set(plan.outputs) - set(plan.inputs))
+    weights = Counter(x.type for x in stable)
+    matched, every = (
+        sum(typical(x.nbytes) for x in y.elements()) for y in (results & weights, weights)
+    )
     # A function of weights alone is called for the very work that a prologue would skip.
-    has_use = target.has_prologue and len(stable) < len(plan.inputs)
+    has_use = target.has_prologue and 2 * matched < every and len(stable) < len(plan.inputs)
     return replace(plan, stable=frozenset(stable)) if has_use else plan
 
 
