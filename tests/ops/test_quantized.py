@@ -78,7 +78,10 @@ def test_weight_only_products(device, rounds, rows, depth, columns, dtype, bits,
     scales = rng.uniform(0.5, 1, shape).astype("f4")
     zeros = {"none": 0, "one": 8, "each": codes(shape, dtype, bits)}[zeros]
     options = {"bits": bits, "group_size": group, "round_activations": rounds}
-    result = gingham.jit(quantized.weight_only_matmul)(x, w, scales, zeros, **options)
+    weights = gingham.tensor(w)
+    result = gingham.jit(
+        lambda x: quantized.weight_only_matmul(x, weights, scales, zeros, **options)
+    )(x)
     if rounds:
         parts = np.split(x, range(group, depth, group), 1)
         steps = [np.abs(part).max(1, keepdims=True) / 127 for part in parts]

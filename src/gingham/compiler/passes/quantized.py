@@ -52,7 +52,7 @@ def find_quantized_products(graph: Graph, expand: Expand) -> Graph:
         new = copy_node(node, inputs)
         if not isinstance(node.op, Contraction) or len(inputs) != 2:
             return new
-        for side in sorted((1, 0), key=lambda n: not _is_weight(inputs[n])):
+        for side in sorted((1, 0), key=lambda n: not is_weight(inputs[n])):
             product = _Product.of(new, side)
             convert = _integer if node.dtype == INT32 else _weight_only
             if found := product and convert(product, expand):
@@ -196,7 +196,7 @@ def _scaled(weights: _Weights | None, factor: Node) -> _Weights | None:
     return weights._replace(by_row=factor) if weights.scales else weights._replace(scales=factor)
 
 
-def _is_weight(x: Node) -> bool:
+def is_weight(x: Node) -> bool:
     """Whether `x` is made of stable inputs alone."""
     seen, pending = {x}, [x]
     while pending:
@@ -220,11 +220,10 @@ def _weight_only(product: _Product, expand: Expand) -> Node | None:
         weights = _dequantized(w) if w.dtype == FLOAT32 else None
     if not weights:
         return None
-    is_stable = _is_weight(w)
+    is_stable = is_weight(w)
     guess = _guess(product, x, weights, is_stable)
-    # Weights that change are packed at every call, which only more than one row can repay.
-    is_repaid = is_stable or (rows != 1 and w.size >= typical(x.size))
-    if not guess or not is_repaid or (guess.checks and not is_stable):
+    # Weights that may change would be checked and packed at every call.
+    if not guess or (not is_stable and (guess.checks or w.size < typical(x.size))):
         return None
     found = expand(guess.op, guess.inputs)
     if not found or not guess.checks:

@@ -17,6 +17,7 @@ from functools import reduce
 import numpy as np
 
 from gingham.compiler.integers import ceil_div
+from gingham.compiler.passes.quantized import is_weight
 from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.cpu.quantized_gemm import PANEL_VECTORS, Format, QuantizedGemm
 from gingham.graph import dtypes
@@ -42,8 +43,11 @@ def expand(op: Composite, inputs: Sequence[Node], machine: Machine) -> Sequence[
     if isinstance(op, IntegerProduct) and machine.dots:
         return [_integer_product(inputs[0], inputs[1], machine)]
     if isinstance(op, WeightOnlyProduct):
-        is_able = inputs[1].dtype != FLOAT16 or machine.converts_halves
-        return [_weight_only_product(op, inputs, machine)] if is_able else None
+        x, codes = inputs[:2]
+        is_able = codes.dtype != FLOAT16 or machine.converts_halves
+        # For one row the composition also unpacks in registers, and needs no packed copy.
+        is_repaid = x.shape[0] != 1 or is_weight(codes)
+        return [_weight_only_product(op, inputs, machine)] if is_able and is_repaid else None
     return None
 
 
