@@ -313,7 +313,7 @@ def random_numbers() -> Iterator[Case]:
 
 
 def linear_algebra() -> Iterator[Case]:
-    """NumPy computes `solve` and `rfft`, so those two try a program that leaves the device."""
+    """NumPy computes `solve`, so that one tries a program that leaves the device."""
     yield gradients("norm", partial(ops.linalg.norm, axis=1), normal(9, 131))
     yield values("qr", ops.linalg.qr, normal(17, 5))
     yield gradients(
