@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._inductor import config as inductor_config
 
 from gingham.backends.device import Device, Storage
 from gingham.graph.dtypes import Shape
-from gingham.graph.node import Node
+from gingham.graph.node import Input, Node
 from gingham.torch import residency
 from gingham.torch.interop import DTYPES, Layout
 from gingham.torch.lowering import Lowering, base_of
@@ -29,24 +30,34 @@ class InputAdapter(NamedTuple):
     position: int  # among the arguments
     layout: Layout
     is_weight: bool
+    is_frozen: bool = False
 
     def send(self, arguments: Sequence[Any], device: Device) -> Storage:
         x = arguments[self.position]
+        if self.is_frozen and device.shares_host_memory:
+            return residency.frozen(x, self.layout)
         is_weight = self.is_weight or (x.requires_grad and x.is_leaf)
         return residency.send(x, self.layout, device, is_weight)
 
 
 def adapt_inputs(
-    inputs: dict[int, fx.Node], weights: Collection[fx.Node], lowering: Lowering, trace: Trace
+    inputs: dict[int, fx.Node],
+    weights: Collection[fx.Node],
+    lowering: Lowering,
+    trace: Trace,
+    *,
+    is_inference: bool = False,
 ) -> dict[Node, InputAdapter]:
     """Add a parameter to the trace for each tensor in `inputs`, and return their adapters."""
+    frozen = weights if is_inference and inductor_config.freezing else ()
     adapters = {}
     for position, node in inputs.items():
         if node.users and node not in lowering.values and traced(node).dtype in DTYPES:
             layout = lowering.sizes.layout(traced(node))
-            parameter = trace.parameter(layout.type)
+            parameter = trace.wrap(Input(layout.type, is_stable=node in frozen)())
             lowering.values[node] = Value(parameter, layout.order)
-            adapters[trace.node(parameter)] = InputAdapter(position, layout, node in weights)
+            adapter = InputAdapter(position, layout, node in weights, node in frozen)
+            adapters[trace.node(parameter)] = adapter
     return adapters
 
 

@@ -28,6 +28,7 @@ class _DeviceCopy(NamedTuple):
 
 
 _copies = WeakIdKeyDictionary()  # a weight -> its `_DeviceCopy`
+_frozen = WeakIdKeyDictionary()  # a weight -> its address and version, and its storage
 
 
 def send(x: torch.Tensor, layout: Layout, device: Device, is_weight: bool) -> Storage:
@@ -46,6 +47,18 @@ def send(x: torch.Tensor, layout: Layout, device: Device, is_weight: bool) -> St
     _copies.pop(x, None)  # type: ignore[no-untyped-call]  # so that the device need not hold both
     _copies[x] = fresh = _DeviceCopy(layout.type, bytearray(data), device.upload(array))
     return fresh.storage
+
+
+def frozen(x: torch.Tensor, layout: Layout) -> Storage:
+    """Host storage for a weight, which is the same object until PyTorch sees the weight change.
+
+    With Inductor's `freezing`, the user has promised that nothing else will change it.
+    """
+    state = x.data_ptr(), 0 if x.is_inference() else x._version, layout.type, layout.order
+    last: tuple[object, Storage] | None = _frozen.get(x)  # type: ignore[no-untyped-call]
+    if not last or last[0] != state:
+        last = _frozen[x] = state, layout.borrow(x)
+    return last[1]
 
 
 def keep_on_device(results: Sequence[Storage]) -> None:

@@ -114,7 +114,7 @@ class Specialisation:
             untensored = [x for x in forward.inputs if not isinstance(traced(x), torch.Tensor)]
             lowering.values.update(zip(untensored, numbers, strict=True))
             inputs = dict(enumerate(forward.inputs))
-            adapters = adapt_inputs(inputs, weights, lowering, trace)
+            adapters = adapt_inputs(inputs, weights, lowering, trace, is_inference=not backward)
             lowering.run(forward.nodes)
             self._outputs = OutputAdapter(forward.outputs, inputs, lowering, trace)
             self._errors = [error for _, error in lowering.checks]

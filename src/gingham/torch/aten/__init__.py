@@ -11,6 +11,7 @@ from gingham.torch.aten import (  # noqa: F401
     normalization,
     pooling,
     products,
+    quantized,
     random,
     recurrent,
     reductions,

@@ -93,7 +93,7 @@ class CpuTarget(Target):
         is_large = 4 * kernel.elements(way.b) >= self.machine.l2_bytes * blocks
         if not layout.needs_packing or (is_large and tiling.is_transposable(kernel, way)):
             return None
-        return Packing(way.b, layout.column, tiling.MOST_VECTORS * self.machine.lanes)
+        return Packing(way.b, layout.column, tiling.panel_width(self.machine))
 
     @estimating()
     def weight_packing(self, kernel: Kernel, weights: Load) -> Packing | None:
@@ -104,7 +104,9 @@ class CpuTarget(Target):
         is_suited = kernel.stores[0].offset.coefficient(column) == 1
         if not is_suited or has_sizes((weights, kernel.elements(weights))):
             return None
-        is_near = 4 * kernel.footprint(weights) <= self.machine.l1_bytes
+        # Small weights stay in the nearest cache. Only many rows would each have copied them.
+        is_small = 4 * kernel.footprint(weights) <= self.machine.l1_bytes
+        is_near = is_small and math.prod(kernel.extents[i] for i in way.m) <= tiling.BLOCK_ROWS
         is_ready = weights.offset.coefficient(column) == 1
         if kernel.extents[column] < width + is_ready or (is_ready and is_near):
             return None
