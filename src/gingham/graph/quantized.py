@@ -27,7 +27,7 @@ class IntegerProduct(Composite):
     """`a @ b` in int32, exactly, for two matrices of int8 or uint8."""
 
     def composition(self, *inputs: Node) -> Sequence[Node]:
-        return [_product(*[x.astype(INT32) for x in inputs])]
+        return [product(*[x.astype(INT32) for x in inputs])]
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,25 @@ class WeightOnlyProduct(Composite):
     bits: int  # 4, 8 or 16
     group: int
     rounds_activations: bool = False  # to int8, with a scale for each group of each row
+    is_guess: bool = False  # its inputs must be checked, which only a prologue can afford
 
     def composition(self, *inputs: Node) -> Sequence[Node]:
         x, codes, scales, zeros = inputs
-        (rows, depth), columns = x.shape, codes.shape[1]
+        depth, columns = codes.shape
         groups = -(-depth // self.group)
         whole = groups * self.group
         grouped = Reshape((groups, self.group, columns))(resized(codes, (whole, columns)))
         scales, zeros = (Reshape((y.shape[0], 1, y.shape[1]))(y) for y in (scales, zeros))
         weights = Reshape((whole, columns))((grouped.astype(FLOAT32) - zeros) * scales)
-        if self.rounds_activations:
-            rounded, steps = round_to_int8(in_groups(x, self.group))
-            x = resized(Reshape((rows, whole))(rounded.astype(FLOAT32) * steps), x.shape)
-        return [_product(x, resized(weights, codes.shape))]
+        return [product(self.activations(x), resized(weights, codes.shape))]
+
+    def activations(self, x: Node) -> Node:
+        """The float32 values that are multiplied."""
+        if not self.rounds_activations:
+            return x
+        rounded, steps = round_to_int8(in_groups(x, self.group))
+        whole = x.shape[0], rounded.shape[1] * self.group
+        return resized(Reshape(whole)(rounded.astype(FLOAT32) * steps), x.shape)
 
     def gradients(
         self, node: Node, upstream: Sequence[Node | None], wanted: Sequence[bool]
@@ -87,7 +93,8 @@ def round_to_int8(x: Node) -> tuple[Node, Node]:
     return (x * per_unit).call("rint").astype(INT8), largest / LARGEST_ACTIVATION
 
 
-def _product(a: Node, b: Node) -> Node:
+def product(a: Node, b: Node) -> Node:
+    """`a @ b`, for two matrices."""
     (rows, depth), columns = a.shape, b.shape[1]
     i, j, k = each_index(3)
     return Contraction((rows, columns, depth), (rows, columns), (i, j), ((i, k), (k, j)))(a, b)

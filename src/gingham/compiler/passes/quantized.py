@@ -272,7 +272,7 @@ def _guess(product: _Product, x: Node, weights: _Weights, is_stable: bool) -> _G
         bits, unsigned = 4, codes.astype(INT32) + 8 * (codes.dtype == INT8)
         checks.append(_all((unsigned >= 0) & (unsigned < 16)))
     inputs = activations, codes, by_group(weights.scales, 1), by_group(weights.zeros, 0)
-    return _Guess(WeightOnlyProduct(bits, group), inputs, checks)
+    return _Guess(WeightOnlyProduct(bits, group, is_guess=True), inputs, checks)
 
 
 def _group(table: Node, depth: int, columns: int) -> int:
