@@ -1,5 +1,6 @@
 """The cases of benchmarks/cliffs.py, by family."""
 
-from cliffs_cases import algorithms, arrays, loops, networks
+from cliffs_cases import algorithms, arrays, indexed, loops, networks
 
 FAMILIES = arrays.FAMILIES | networks.FAMILIES | loops.FAMILIES | algorithms.FAMILIES
+FAMILIES |= indexed.FAMILIES

@@ -90,7 +90,6 @@ DECOMPOSED = {
     "adaptive_avg_pool1d": "nn.functional.adaptive_avg_pool1d",
     "avg_pool1d": "nn.functional.avg_pool1d",
     "col2im": "nn.functional.unfold",
-    "grid_sampler_2d": "grid_sampler_2d",
     "reflection_pad1d reflection_pad2d reflection_pad3d": "nn.functional.pad.reflect",
     "replication_pad2d replication_pad3d": "nn.functional.pad.replicate",
     "upsample_bilinear2d.vec": "nn.functional.interpolate.bilinear",

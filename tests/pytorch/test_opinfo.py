@@ -57,7 +57,7 @@ def test_every_sample_on_reference(case, lowered):
     assert count
     assert rows <= lowered
     if source in DECOMPOSED.values():
-        assert set(record.host_ops) <= {"aten.grid_sampler_2d_backward"}  # which is not core
+        assert not record.host_ops
 
 
 @pytest.mark.slow

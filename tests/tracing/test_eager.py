@@ -73,3 +73,17 @@ def test_a_users_function_is_traced_at_every_call(on_numpy):
     calls = []
     count = fused(lambda x: calls.append(x) or x + len(calls))
     assert [count(gingham.tensor(0)).item() for _ in range(4)] == [1, 2, 3, 4]
+
+
+def test_an_index_out_of_range_is_refused_at_every_call(on_numpy):
+    x = gingham.tensor(np.arange(6).reshape(2, 3))
+    for column in (0, 1, -1):
+        assert x[:, np.int32([column])].tolist() == [[column % 3], [3 + column % 3]]
+    with pytest.raises(IndexError, match="Index 3 is out of range for axis 1"):
+        x[:, np.int32([3])]
+
+
+def test_many_error_functions_are_compiled_since_numpy_has_none(on_numpy):
+    with gingham.record() as record:
+        ops.erf(np.ones(50_000, "f4"))
+    assert set(record.launches) == {"cpu"}

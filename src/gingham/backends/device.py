@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -51,7 +52,7 @@ class HostStorage(Storage):
         """Uninitialised storage, aligned to a cache line so that no vector load straddles two."""
         size = math.prod(result.shape) * result.dtype.itemsize
         raw = np.empty(size + CACHE_LINE, np.uint8)
-        address = raw.ctypes.data
+        address = ctypes.addressof(ctypes.c_char.from_buffer(raw))  # quicker than `raw.ctypes`
         skip = -address % CACHE_LINE
         storage = HostStorage(np.ndarray(result.shape, result.dtype, raw, skip))
         storage.address = address + skip

@@ -14,12 +14,13 @@ from gingham.graph.calls import HostCall
 from gingham.graph.composite import Composite
 from gingham.graph.contraction import Contraction
 from gingham.graph.control import Scan, While, all_nodes, bodies
-from gingham.graph.node import Graph, Node, Type
+from gingham.graph.node import Elementwise, Graph, Node, Type
 from gingham.runtime import choice
 from gingham.runtime.templates import Templates
 
 # NumPy gets through this many element operations in far less time than one kernel takes to compile.
 INTERPRETED_WORK = 1 << 20
+PYTHON_CALL_WORK = 100  # the element operations that one call of a Python function is worth
 CACHED_EAGER_PROGRAMS = 512
 
 _warned: set[tuple[str, str]] = set()
@@ -95,6 +96,8 @@ def work(nodes: Iterable[Node]) -> float:
                 total += max(node.size, math.prod(extents))
             case Scan(body, length):
                 total += length * (work(body.nodes) + 1000 * len(body.nodes))  # Python's share
+            case Elementwise("erf" | "erfc"):
+                total += PYTHON_CALL_WORK * node.size  # NumPy lacks them
             case While():
                 return math.inf
             case Composite() as composite:

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 _ALSO_PYTORCHS = """
     _batch_norm_no_update _batch_norm_with_update_functional addmv
-    batch_norm_backward bucketize dist grid_sampler_2d linalg_vector_norm narrow_copy
+    batch_norm_backward bucketize dist linalg_vector_norm narrow_copy
     native_batch_norm permute_copy unbind_copy upsample_nearest2d_backward view_copy
 """
 

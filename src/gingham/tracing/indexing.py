@@ -39,9 +39,21 @@ def select(x: Tensor, key: Any) -> Tensor:
     is_separated = spots[-1] - spots[0] >= len(spots)  # such indices put their axes first
     expanded = _view(x, [None if entry is None else slice(None) for entry in entries])
     entries = [slice(None) if entry is None else entry for entry in entries]
+    _check_on_host(expanded, entries)
     return _gathered(expanded, entries, 0 if is_separated else first)
 
 
+def _check_on_host(x: Tensor, entries: Sequence[Any]) -> None:
+    """Raises IndexError for an index out of range, if its value is at hand."""
+    for axis, index in enumerate(entries):
+        if isinstance(index, int):
+            _checked(index, x.shape[axis], axis)
+        elif isinstance(index, Tensor) and isinstance(index.source, HostStorage) and index.size:
+            for extreme in (index.source.array.min(), index.source.array.max()):
+                _checked(int(extreme), x.shape[axis], axis)
+
+
+@replaying
 def _gathered(x: Tensor, entries: Sequence[Any], first: int, are_distinct: bool = False) -> Tensor:
     """`x[entries]` as one gather from `x` itself, with the indices' axes at position `first`.
 
@@ -50,11 +62,6 @@ def _gathered(x: Tensor, entries: Sequence[Any], first: int, are_distinct: bool 
     """
     spans = {n: range(x.shape[n])[e] for n, e in enumerate(entries) if isinstance(e, slice)}
     indices = {n: conversion.as_tensor(e) for n, e in enumerate(entries) if n not in spans}
-    for axis, index in indices.items():
-        if isinstance(index.source, HostStorage) and index.size:
-            values = index.source.array
-            _checked(int(values.min()), x.shape[axis], axis)
-            _checked(int(values.max()), x.shape[axis], axis)
     count = 1 + max(n for n in range(x.ndim) if spans.get(n) != range(x.shape[n]))
     steps, spans = strides(x.shape[:count]), {n: span for n, span in spans.items() if n < count}
 

@@ -14,6 +14,7 @@ from gingham.graph.dtypes import Shape
 from gingham.graph.movement import Reshape, concatenation
 from gingham.tracing import conversion, dispatch
 from gingham.tracing.box import Box
+from gingham.tracing.replay import replaying
 from gingham.tracing.tensor import Tensor
 
 
@@ -34,6 +35,7 @@ def reshape(x: Any, newshape: Any) -> Tensor:
     return dispatch.apply(Reshape(shape), value)
 
 
+@replaying
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
     """`x` with its axes permuted: axis `n` is `axes[n]` of `x`. By default they are reversed."""
     value = conversion.as_tensor(x)

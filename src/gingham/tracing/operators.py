@@ -68,6 +68,7 @@ def _numbers(*operands: Any) -> list[Tensor]:
     return [x.astype(dtypes.INT32) if x.dtype == dtypes.BOOL else x for x in values]
 
 
+@replaying
 def floor_divide(x1: Any, x2: Any) -> Tensor:
     """`x1 // x2`: each quotient rounded down. An integer divided by zero gives zero."""
 
@@ -82,6 +83,7 @@ def floor_divide(x1: Any, x2: Any) -> Tensor:
     return dispatch.build(of_floats, a, b)[0] if is_float else elementwise("floordiv", a, b)
 
 
+@replaying
 def mod(x1: Any, x2: Any) -> Tensor:
     """`x1 % x2`: each remainder of `floor_divide`, which has the sign of `x2`."""
 
@@ -99,6 +101,7 @@ def _signs_differ(rest: Node, divisor: Node) -> Node:
     return rest.call("ne", 0) & (rest < 0).call("ne", divisor < 0)
 
 
+@replaying
 def power(x1: Any, x2: Any) -> Tensor:
     """`x1 ** x2`, element by element. A negative power of an integer is truncated towards zero."""
     base, exponent = _numbers(x1, x2)

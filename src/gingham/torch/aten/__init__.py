@@ -15,5 +15,6 @@ from gingham.torch.aten import (  # noqa: F401
     random,
     recurrent,
     reductions,
+    sampling,
     views,
 )

@@ -78,6 +78,8 @@ def cheapest(
 def _candidates(kernel: Kernel, machine: Machine) -> Iterator[Lanes]:
     extents, rank = kernel.extents, kernel.rank
     vectors = machine.spare_registers // 3 // len(kernel.reductions) if kernel.reductions else 1
+    if kernel.is_scatter:  # each run of columns is a pass over all the rows, so take whole lines
+        vectors = machine.spare_registers // 3
     most = machine.lanes * power_below(vectors)
 
     def is_sound(width: int) -> bool:
