@@ -88,9 +88,10 @@ def test_a_long_loop_keeps_little_queued_that_could_not_be_recalled(gpu, monkeyp
         return marks[-1]
 
     monkeypatch.setattr(device, "most_launches", 4)
+    monkeypatch.setattr(queue, "LIGHTEST_PART", 1 / 2)
     monkeypatch.setattr(device, "flush", flushing)
     monkeypatch.setattr(device, "wait", lambda mark: waited.append(mark) or wait(mark))
     result = gingham.jit(lambda x: scan(x, 200))(np.zeros(4, "f4"))
     np.testing.assert_array_equal(result, [200] * 4)
     assert len(marks) >= 50
-    assert max(ahead) <= queue.MOST_PARTS_QUEUED + 1
+    assert max(ahead) <= 2 * queue.MOST_PARTS_QUEUED + 1

@@ -9,9 +9,19 @@ import pytest
 from opencl_drivers import script
 
 import gingham.keras
-from gingham import selftest
+from gingham import ops, selftest
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.graph.node import Type
+
+
+def test_a_loop_of_known_length_never_waits(gpu):
+    loop = gingham.jit(lambda x: ops.scan(lambda total, row: (total + row, None), x[0], x)[0])
+    x = gingham.tensor(np.ones((3000, 2), "f4"))
+    assert loop(x).tolist() == [3001, 3001]
+    waits = gpu.session.queue.waits
+    with gingham.record() as record:
+        loop(x)
+    assert (record.launches[gpu.id] >= 3000, gpu.session.queue.waits) == (True, waits)
 
 
 def test_a_step_moves_only_the_batch_and_the_metrics_and_waits_once(gpu):

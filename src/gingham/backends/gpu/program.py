@@ -53,7 +53,8 @@ class Batch:
     """Consecutive calls, with no more work in all than the system's GPU watchdog allows."""
 
     calls: list[Call] = field(default_factory=list)
-    work: int = 0
+    work: int = 0  # with a small launch counted as a least amount
+    arithmetic: int = 0  # without that
 
 
 @dataclass(eq=False)
@@ -65,7 +66,7 @@ class _Run:
     blocks: list[Block] = field(default_factory=list)  # in the order that `_block_of` numbers
     starts: dict[Buffer, int] = field(default_factory=dict)  # of the windows, in elements
     launches: int = 0
-    unflushed: int = 0  # work
+    unflushed: Batch = field(default_factory=Batch)  # only its totals
 
 
 class _HostOp(NamedTuple):
@@ -140,13 +141,15 @@ class GpuProgram:
             match step:
                 case Launch():
                     least = self._most_work // self._queue.most_launches
-                    work = max(self._value(dispatch.work(step.kernel)) // max(1, len(calls)), least)
+                    arithmetic = self._value(dispatch.work(step.kernel)) // max(1, len(calls))
+                    work = max(arithmetic, least)
                     for call in calls:
                         if batch.calls and batch.work + work > self._most_work:
                             yield batch
                             batch = Batch()
                         batch.calls.append(call)
                         batch.work += work
+                        batch.arithmetic += arithmetic
                 case Loop() | Repeat():
                     yield replace(step, body=list(self._batched(step.body)))
                 case Branch(flag, if_true, if_false):
@@ -228,10 +231,13 @@ class GpuProgram:
                 case Launch():
                     self._time(run, step)
                 case Loop(length, reverse, windows, body):
+                    slides = [
+                        (window, run.starts.get(whole, 0), math.prod(window.type.shape))
+                        for window, whole in windows.items()
+                    ]
                     for n in range(length)[:: -1 if reverse else 1]:
-                        for window, whole in windows.items():
-                            start = run.starts.get(whole, 0) + n * math.prod(window.type.shape)
-                            self._slide(run, window, start)
+                        for window, first, stride in slides:
+                            self._slide(run, window, first + n * stride)
                         yield from self._run(run, body)
                 case Repeat(flag, body):
                     while self._read(run, [flag])[0][0]:
@@ -258,12 +264,13 @@ class GpuProgram:
 
     def _launch(self, run: _Run, batch: Batch) -> None:
         # A watchdog times what is submitted together.
-        if run.unflushed and run.unflushed + batch.work > self._most_work:
-            self._queue.end_part()
-            run.unflushed = 0
+        if run.unflushed.work and run.unflushed.work + batch.work > self._most_work:
+            self._queue.end_part(run.unflushed.arithmetic / self._most_work)
+            run.unflushed = Batch()
         self._queue.launch(batch.calls)
         run.launches += len(batch.calls)
-        run.unflushed += batch.work
+        run.unflushed.work += batch.work
+        run.unflushed.arithmetic += batch.arithmetic
 
     def _time(self, run: _Run, launch: Launch) -> None:
         batches = list(self._batched([launch]))

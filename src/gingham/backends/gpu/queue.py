@@ -16,7 +16,8 @@ from gingham.support.locks import NativeLock
 
 # The host queues several runs at a go, while its caches are warm, and then sleeps through most.
 MOST_RUNS_QUEUED, FEWEST_RUNS_QUEUED = 6, 2
-MOST_PARTS_QUEUED = 8  # of a long run. Ctrl-C cannot recall them
+MOST_PARTS_QUEUED = 8  # of a long run, counted by their work. Ctrl-C cannot recall them
+LIGHTEST_PART = 1 / 64  # launches that compute nothing still take time, and memory on the host
 
 Memory: TypeAlias = Any  # an API's buffer, which is freed with this object
 Fence: TypeAlias = Any  # an API's name for a place in the queue
@@ -56,7 +57,8 @@ class Queue(ABC):
         self.waits = 0  # times that the host has stopped for the device
         self.lock = NativeLock()
         self._runs: deque[Fence] = deque()
-        self._parts: deque[Fence] = deque()
+        self._parts: deque[tuple[Fence, float]] = deque()
+        self._parts_queued = 0.0
         self._loss: DeviceError | None = None
 
     def __enter__(self) -> None:
@@ -131,15 +133,23 @@ class Queue(ABC):
     def finish(self) -> None:
         """Wait for all queued work."""
 
-    def end_part(self) -> None:
-        """Submit part of a long run, and wait only if the host is many parts ahead."""
-        self._parts.append(self.flush())
-        if len(self._parts) > MOST_PARTS_QUEUED:
-            self.wait(self._parts.popleft())
+    def end_part(self, share: float) -> None:
+        """Submit part of a long run, which has this share of the most work that a part may have.
+
+        It waits only if the host is seconds ahead, so a loop of small launches never does.
+        """
+        share = min(max(share, LIGHTEST_PART), 1)
+        self._parts.append((self.flush(), share))
+        self._parts_queued += share
+        while self._parts_queued > MOST_PARTS_QUEUED and len(self._parts) > 1:
+            fence, share = self._parts.popleft()
+            self._parts_queued -= share
+            self.wait(fence)
 
     def end_run(self, fence: Fence) -> None:
         """Note a run's last fence, and wait only if the host is several runs ahead."""
         self._parts.clear()
+        self._parts_queued = 0.0
         self._runs.append(fence)
         if len(self._runs) > MOST_RUNS_QUEUED:
             while len(self._runs) > FEWEST_RUNS_QUEUED:

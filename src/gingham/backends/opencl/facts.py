@@ -11,7 +11,7 @@ from gingham.backends.driven import Identity
 from gingham.compiler.integers import power_below
 from gingham.compiler.loops import subgroups
 from gingham.compiler.loops.subgroups import MatrixUnit, Subgroups
-from gingham.compiler.schedule.gpu.limits import Limits
+from gingham.compiler.schedule.gpu.limits import SOFTWARE_UNIT_WORK, Limits
 
 Address: TypeAlias = tuple[str, str, str, int]
 
@@ -115,7 +115,8 @@ class Facts:
         """Those that it may have, the best first."""
         extensions = self.subgroup_extensions.split()
         if self.compute_capability >= 30:
-            return [Subgroups(32, "ptx")]
+            plain = Subgroups(32, "ptx")
+            return [plain._replace(has_dp4a=True)] * (self.compute_capability >= 61) + [plain]
         if re.match(r"gfx\d", self.name):
             return [Subgroups(32, "amdgcn")]
         if "cl_intel_subgroups" in extensions and self.least_subgroup:
@@ -151,4 +152,5 @@ class Facts:
             and not (is_mali or (is_intel and self.is_integrated)),
             aliasing_stride=1024 if re.search(r"\bamd\b|advanced micro", maker) else 0,
             has_half_arithmetic=self.has_half_arithmetic,
+            unit_work=Limits.unit_work if self.kind == "gpu" else SOFTWARE_UNIT_WORK,
         )

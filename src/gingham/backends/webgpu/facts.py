@@ -11,7 +11,7 @@ from gingham.backends.device import Kind
 from gingham.backends.driven import Identity
 from gingham.compiler.integers import power_below
 from gingham.compiler.loops.subgroups import Subgroups, of_unknown_size
-from gingham.compiler.schedule.gpu.limits import Limits
+from gingham.compiler.schedule.gpu.limits import SOFTWARE_UNIT_WORK, Limits
 
 Address: TypeAlias = tuple[str, str, int]  # an adapter's name, driver and twin
 
@@ -110,6 +110,5 @@ class Facts:
             stages_tiles=has_local_memory,
             aliasing_stride=1024 if maker == _AMD else 0,
             has_half_casts=False,
-            # Software has no watchdog. Its work is cut only so that Ctrl-C gets a turn.
-            unit_work=Limits.unit_work if is_gpu else 1 << 32,
+            unit_work=Limits.unit_work if is_gpu else SOFTWARE_UNIT_WORK,
         )

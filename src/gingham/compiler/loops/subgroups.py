@@ -19,6 +19,7 @@ Spelling: TypeAlias = Literal["ptx", "amdgcn", "intel", "standard"]  # the last 
 class Subgroups(NamedTuple):
     size: int  # a power of two; the hardware's own may be a multiple of it
     spelling: Spelling = "standard"
+    has_dp4a: bool = False  # PTX's dot product of bytes, which other makers' compilers find unaided
 
 
 def of_unknown_size(*, is_intel: bool) -> list[Subgroups]:

@@ -8,6 +8,7 @@ from gingham.compiler.loops.subgroups import MatrixUnit, Subgroups
 # Terms that one kernel may reduce or scatter. Even a group of one thread then stays well under the
 # 65,535 iterations after which llvmpipe silently leaves a loop.
 LONGEST_LOOP = 1 << 14
+SOFTWARE_UNIT_WORK = 1 << 32  # it has no watchdog: its work is cut only so that Ctrl-C gets a turn
 FMOD_STEPS = 280  # it is exact by long division, which some drivers do a bit at a time
 
 
