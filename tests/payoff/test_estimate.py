@@ -29,6 +29,20 @@ def test_a_product_counts_two_operations_a_term_and_each_element_once():
     assert found.copied_bytes == 4 * (64 * 300 + 64 * 200)
 
 
+def test_a_16_bit_product_may_run_on_a_matrix_unit():
+    def best_and_worst(dtype, name):
+        weight, card = Cell(np.zeros((2048, 2048), dtype)), hardware.find(name, hardware.cards())
+        found = counts_of(lambda x: ops.max(x @ weight.read()), (2048,), 1 << 16, Limits(40), dtype)
+        return estimate.estimate(replace(found, copied_bytes=0), card, is_vendor=False).seconds
+
+    half, single = (best_and_worst(dtype, "Tesla T4") for dtype in ("float16", "float32"))
+    assert half.low < single.low / 3
+    assert half.high == pytest.approx(single.high, rel=0.2)
+    assert (
+        best_and_worst("float16", "GTX 1070").low > 0.8 * best_and_worst("float32", "GTX 1070").low
+    )
+
+
 def test_a_convolution_reads_its_image_once():
     weight = Cell(np.ones((3, 3, 8, 16), np.float32))
     found = counts_of(lambda x: ops.nn.conv(x, weight.read()), (10, 10, 8), 2)

@@ -54,4 +54,4 @@ def test_every_stack_and_small_model_is_timed():
     gingham.keras.install_backend()
     from gingham.bench import networks
 
-    assert sorted(speed.TASKS) == sorted([*speed.STACKS, *networks.SMALL])
+    assert sorted(speed.TASKS) == sorted([*speed.STACKS, *speed.OPERATIONS, *networks.SMALL])

@@ -41,6 +41,7 @@ def devices(as_json: bool) -> None:
     """List the devices, say which is the default, and why any that were found cannot be used."""
     from gingham import settings
     from gingham.backends import hangs
+    from gingham.backends.gpu.device import GpuDevice
     from gingham.runtime import choice
 
     hangs.forget()
@@ -56,9 +57,9 @@ def devices(as_json: bool) -> None:
     width = max(len(row[0]) for row in rows)
     for id, kind, memory, name in rows:
         say(f"{id:<{width}}  {kind:<8}  {memory:>10}  {name}")
-    if features := [f"  {x['id']}: {line}" for x in usable for line in _sentences(x)]:
+    if cards := [x for x in choice.devices() if isinstance(x, GpuDevice) and x.kind == "gpu"]:
         say("\nSubgroups and matrix units")
-    for line in features:
+    for line in (f"  {x.id} {note}" for x in cards for note in x.feature_notes()):
         say(line)
     if choice.unusable():
         say("\nNot usable")
@@ -112,23 +113,6 @@ def _features(device: Device) -> dict[str, Any]:
         "subgroups": sizes | {"problem": subgroups.problem} if device.offered_subgroups else None,
         "matrix_unit": name and {"name": name, "speedup": unit.speedup, "problem": unit.problem},
     }
-
-
-def _sentences(entry: dict[str, Any]) -> Iterator[str]:
-    if entry["kind"] != "gpu":
-        return
-    match entry["subgroups"]:
-        case {"problem": str(problem)}:
-            yield f"uses no subgroups: {problem}"
-        case {"size": size}:
-            yield f"uses subgroups of {size}"
-    match entry["matrix_unit"]:
-        case {"name": name, "problem": str(problem)}:
-            yield f"uses the plain kernel for 16-bit products, and not {name}: {problem}"
-        case {"name": name, "speedup": speedup}:
-            yield f"uses {name} for 16-bit products: {speedup:.1f} times the plain kernel's speed"
-        case None:
-            yield "has no matrix unit that this driver can reach"
 
 
 def _row(entry: dict[str, Any]) -> tuple[str, str, str, str]:

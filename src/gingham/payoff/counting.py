@@ -33,6 +33,9 @@ from gingham.tracing import trees
 from gingham.tracing.compiled import Program
 from gingham.tracing.conversion import as_tensor
 
+_16_BITS = frozenset([dtypes.FLOAT16, dtypes.BFLOAT16])
+_DIRECT = Target(MOST_BUFFERS, narrow_floats=_16_BITS, narrow_operands=_16_BITS)
+
 
 class TracedStep(NamedTuple):
     """The graph of one step, with what it updates in place and what it copies."""
@@ -49,6 +52,7 @@ class LaunchCounts(NamedTuple):
     operations: int  # a multiply-add is two
     bytes: int  # each element that it reads or writes, once
     is_float64: bool
+    is_16_bit_gemm: bool = False  # which a matrix unit could do
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ def count(step: TracedStep, gpu: Limits | None = None) -> OperationCounts:
     A branch counts as its longer arm, and a loop of unknown length as one pass.
     """
     donations = {n: n for n in range(step.updated)}
-    plan = make_plan(step.graph, donations, GpuTarget.of(gpu) if gpu else Target(MOST_BUFFERS))
+    plan = make_plan(step.graph, donations, GpuTarget.of(gpu) if gpu else _DIRECT)
     executions = list(_executions(plan.steps, 1))
     on_host = [(n, x) for n, x in executions if not isinstance(x, Launch | Loop)]
     round_trips = sum(n * buffer.type.nbytes for n, x in on_host for buffer in touched(x))
@@ -132,14 +136,16 @@ def _allocations(plan: Plan) -> list[int]:
 def _count_launch(launch: Launch, times: int) -> LaunchCounts:
     if isinstance(routine := launch.kernel, Routine):
         moved = sum(slot.buffer.type.nbytes for slot in launch.slots)
+        moved = min(moved, 4 * routine.arithmetic)  # a scatter touches little of its table
         is_double = dtypes.FLOAT64 in routine.buffers.values()
         return LaunchCounts(times, routine.arithmetic, moved, is_double)
-    stages = launch.kernel.stages
+    stages, gemm = launch.kernel.stages, launch.kernel.gemm
     return LaunchCounts(
         times,
         sum(map(_operations, stages)),
         sum(_bytes(stage, launch.slots) for stage in stages),
         any(x.dtype == dtypes.FLOAT64 for stage in stages for x in stage.code),
+        gemm is not None and gemm.a.dtype == gemm.b.dtype and gemm.a.dtype in _16_BITS,
     )
 
 

@@ -28,6 +28,7 @@ class Roofline(NamedTuple):
     byte: float
     copied_byte: float = 0.0
     wait: float = 0.0
+    operation16: float | None = None  # in a GEMM of 16-bit floats, if that is quicker
 
 
 class Estimate(NamedTuple):
@@ -49,8 +50,9 @@ def costs(counts: OperationCounts, roofline: Roofline) -> dict[Limit, float]:
         "arithmetic": 0.0,
         "transfer": counts.copied_bytes * roofline.copied_byte,
     }
-    for times, operations, size, is_float64 in counts.kernels:
-        computing = operations * (roofline.operation64 if is_float64 else roofline.operation)
+    for times, operations, size, is_float64, is_16_bit_gemm in counts.kernels:
+        each = roofline.operation64 if is_float64 else roofline.operation
+        computing = operations * ((is_16_bit_gemm and roofline.operation16) or each)
         moving = size * roofline.byte
         spent["arithmetic" if computing > moving else "memory"] += times * max(computing, moving)
     return spent
@@ -83,13 +85,20 @@ def _rooflines(hardware: Card | Processor, stack_rates: StackRates) -> tuple[Roo
     gflops64 = stack_rates.arithmetic.times(hardware.gflops64 or hardware.gflops)
     bandwidth = stack_rates.bandwidth.times(hardware.bandwidth)
     link, wait = Range(float("inf"), float("inf")), Range(0, 0)
+    on_matrix_unit = 0.0  # GFLOP/s, at best
     if isinstance(hardware, Card):
         link, wait = rates.LINK.times(hardware.link or hardware.bandwidth), rates.WAIT
         if stack_rates is rates.VENDOR_ON_GPU:
             gflops = Range(gflops.low, max(gflops.high, rates.TENSOR_CORES * hardware.tf32))
+            on_matrix_unit = rates.TENSOR_CORES * hardware.matrix * hardware.gflops
+        elif hardware.unit:  # at worst it fails its trial
+            on_matrix_unit = rates.MATRIX_UNIT * hardware.matrix * hardware.gflops
     each = [Range(1e-9 / x.high, 1e-9 / x.low) for x in (gflops, gflops64, bandwidth, link)]
     ranges = stack_rates.step, stack_rates.launch, *each, wait
-    return Roofline(*[x.low for x in ranges]), Roofline(*[x.high for x in ranges])
+    best = Roofline(*[x.low for x in ranges])
+    return best._replace(operation16=1e-9 / max(on_matrix_unit, gflops.high)), Roofline(
+        *[x.high for x in ranges]
+    )
 
 
 def _fit(needed: Range, largest_tensor: int, memory: float) -> Fit:

@@ -61,6 +61,8 @@ class Card(Hardware):
     gflops: float
     gflops64: float
     tf32: float = 0
+    matrix: float = 1
+    unit: str | None = None
     memory: float
     link: float | None = None
     stack: Stack | None = None

@@ -82,6 +82,7 @@ VENDOR_ON_GPU = StackRates(
 )
 
 TENSOR_CORES = 0.5  # of their peak, at best; vendors' libraries use them for float32 unasked
+MATRIX_UNIT = 0.35  # of its peak, at best, under Gingham: half of a library's 70%. It is unmeasured
 LINK = Range(0.25, 0.7)  # of its peak. [copy]; pageable memory is first copied on the host
 WAIT = Range(20e-6, 500e-6)  # seconds to drain the queue and read a result. [launch]
 RESERVED = Range(0.1 * GIB, 1.0 * GIB)  # of a card: the driver, and at worst a desktop too

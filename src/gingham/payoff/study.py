@@ -9,6 +9,7 @@ from functools import cache
 from gingham import settings, verify
 from gingham.backends.device import Device
 from gingham.bench import subjects
+from gingham.compiler.loops.subgroups import MATRIX_UNITS
 from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.payoff import counting, estimate, measure
 from gingham.payoff.hardware import SYSTEMS, Card, PayoffError, Processor
@@ -61,7 +62,9 @@ def run(question: Question) -> Study:
         counts = {x: getattr(step, x) for x in ("launches", "operations", "bytes", "memory")}
     notes = [*subject.notes, *_caveats(question)]
     if question.hardware and any("float16" in str(x.compute_dtype) for x in subject.model.layers):
-        notes.append("16-bit arithmetic is priced as float32. A vendor's stack may do far better.")
+        notes.append(
+            "16-bit products are priced on any matrix unit at best, and as float32 at worst."
+        )
     return Study(question, trains, sizes[0], series, counts, notes)
 
 
@@ -120,7 +123,9 @@ def estimated(
     """The estimated series of one stack on one card or processor."""
     is_card, is_vendor = isinstance(hardware, Card), stack != GINGHAM
     series = Series(hardware.name, "gpu" if is_card else "cpu", stack, hardware=hardware)
-    gpu = Limits(hardware.units) if isinstance(hardware, Card) and not is_vendor else None
+    gpu = None
+    if isinstance(hardware, Card) and not is_vendor:
+        gpu = Limits(hardware.units, matrix_unit=MATRIX_UNITS.get(hardware.unit or ""))
     for size in sizes:
         try:
             found = estimate.estimate(counter.counts(size, gpu), hardware, is_vendor=is_vendor)

@@ -37,6 +37,7 @@ def _machine(report: Report) -> Iterator[str]:
     for x in report.routes:
         facts = filter(None, [x.gpu or x.kind, f"{x.memory / 2**30:.1f} GiB", x.driver])
         lines.append(f"{x.id}: {x.name} ({', '.join(facts)})")
+        lines += [f"  {note}" for note in x.features]
     yield "## Machine"
     yield _code("\n".join(lines))
     if report.unusable:

@@ -12,6 +12,7 @@ from gingham import settings
 from gingham.backends import hangs
 from gingham.backends.device import Device, DeviceError
 from gingham.backends.driven import DrivenDevice
+from gingham.backends.gpu.device import GpuDevice
 from gingham.report import worker
 from gingham.report.privacy import scrubbed
 from gingham.report.results import Kind, Part, Report, Result, Status, Target
@@ -89,6 +90,7 @@ def _target(device: Device) -> Target:
         gpu=next((f"gpu:{n}" for n, card in cards if device in card), None),
         vendor_id=device.identity.vendor_id,
         key=preference.key(device),
+        features=[*map(scrubbed, device.feature_notes())] if isinstance(device, GpuDevice) else [],
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class Target(NamedTuple):
     gpu: str | None = None  # such as "gpu:0": the card that it is a route to
     vendor_id: int = 0
     key: str = ""  # finds it in a child process, where the ids may have shifted
+    features: Sequence[str] = ()  # what came of the trials of its subgroups and matrix unit
 
 
 @dataclass
@@ -138,7 +140,7 @@ class Report:
         return " ".join(sentences)
 
     def as_dict(self) -> dict[str, Any]:
-        shown = ("id", "name", "kind", "driver", "memory", "gpu")
+        shown = ("id", "name", "kind", "driver", "memory", "gpu", "features")
         return {
             "verdict": self.verdict.name.lower(),
             "summary": self.summary,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -39,6 +39,22 @@ class GpuDevice(DrivenDevice):
             "subgroups": features.verdict(self, self.offered_subgroups),
             "matrix_unit": features.verdict(self, self.offered_matrix_units),
         }
+
+    def feature_notes(self) -> Iterator[str]:
+        """What came of its trials, in words that can follow its name."""
+        subgroups, unit = self.verdicts["subgroups"], self.verdicts["matrix_unit"]
+        if isinstance(subgroups.feature, Subgroups):
+            yield f"uses subgroups of {subgroups.feature.size}"
+        elif subgroups.problem:
+            yield f"uses no subgroups: {subgroups.problem}"
+        name = next((x.name for x in self.offered_matrix_units), None)
+        if unit.feature:
+            speed = f"{unit.speedup:.1f} times the plain kernel's speed"
+            yield f"uses {name} for 16-bit products: {speed}"
+        elif unit.problem:
+            yield f"uses the plain kernel for 16-bit products, and not {name}: {unit.problem}"
+        else:
+            yield "has no matrix unit that this driver can reach"
 
     @cached_property
     def limits(self) -> Limits:
