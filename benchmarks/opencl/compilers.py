@@ -22,7 +22,7 @@ from gingham.compiler.schedule.gpu.limits import Limits
 from gingham.compiler.schedule.gpu.target import GpuTarget
 
 AMD = {"aliasing_stride": 1024, "subgroups": Subgroups(32, "amdgcn")}
-NVIDIA = {"subgroups": Subgroups(32, "ptx")}
+NVIDIA = {"subgroups": Subgroups(32, "ptx", has_dp4a=True)}
 INTEL = {"most_accumulators": 32, "subgroups": Subgroups(16, "intel")}
 CARDS = {
     "gfx803": Limits(36, **AMD),  # Radeon RX 580
@@ -40,6 +40,7 @@ class Compiled(NamedTuple):
     registers: int  # for each thread; Intel's are for a subgroup
     spilled: int  # bytes
     multiplies: int  # instructions of the matrix unit
+    dots: int  # packed dot products
     exchanges: int  # instructions; Intel's are plain moves, and are not counted
 
 
@@ -76,7 +77,7 @@ def _amd(source, card):
     target = "-target", "amdgcn-amd-amdhsa", "-nogpulib", f"-mcpu={card}"
     pattern = r"(?s)\n(k\w{20}):(.*?); NumVgprs: (\d+).*?; ScratchSize: (\d+)"
     for name, text, *usage in re.findall(pattern, _clang(source, "amdgcn--amdhsa.bc", *target)):
-        yield name, *usage, text.count("v_wmma_"), text.count("ds_swizzle")
+        yield name, *usage, text.count("v_wmma_"), text.count("v_dot4"), text.count("ds_swizzle")
 
 
 def _nvidia(source, card):
@@ -87,13 +88,7 @@ def _nvidia(source, card):
     bodies = {x[:21]: x for x in text.split(".entry ")[1:]}
     pattern = r"(?s)properties for (k\w{20}).*?(\d+) bytes stack frame.*?Used (\d+) registers"
     for name, stack, registers in re.findall(pattern, log):
-        yield (
-            name,
-            registers,
-            stack,
-            bodies[name].count("mma.sync"),
-            bodies[name].count("shfl.sync"),
-        )
+        yield name, registers, stack, *map(bodies[name].count, ["mma.sync", "dp4a.", "shfl.sync"])
 
 
 def _intel(source, card):
@@ -104,4 +99,11 @@ def _intel(source, card):
     for text in (x.read_text() for x in sorted(folder.glob("*.asm"))):
         spilled = re.search(r"spill size (\d+)", text)
         name, registers = re.search(r"kernel (k\w{20})", text)[1], re.search(r"numGRF=(\d+)", text)
-        yield name, registers[1], spilled[1] if spilled else 0, text.count("dpas."), 0
+        yield (
+            name,
+            registers[1],
+            spilled[1] if spilled else 0,
+            text.count("dpas."),
+            text.count("dp4a "),
+            0,
+        )

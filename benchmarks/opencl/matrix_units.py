@@ -1,4 +1,4 @@
-"""Do 16-bit products compile to each card's matrix instruction, and rows to its exchanges?
+"""Do products compile to each card's matrix and dot instructions, and rows to its exchanges?
 
     python benchmarks/opencl/matrix_units.py [CARD ...]
 
@@ -11,8 +11,10 @@ import sys
 from compilers import CARDS, compiled
 
 from gingham import ops
-from gingham.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from gingham.graph.dtypes import FLOAT16, FLOAT32
 from gingham.graph.node import Graph, Type
+from gingham.graph.quantized import INT8
+from gingham.ops.quantized import integer_matmul
 from gingham.tracing.trace import Trace
 
 PRODUCTS = [
@@ -21,6 +23,8 @@ PRODUCTS = [
     (lambda x, y: x @ y.T, (2001, 1001), (2001, 1001)),
     (lambda x, w: ops.nn.conv(x, w, 1, "same"), (32, 28, 28, 128), (3, 3, 128, 128)),
 ]
+# Polaris has no dot product, and an exchange on Intel is a plain move.
+NOT_EXPECTED = {("gfx803", "dots"), ("dg2", "exchanges"), ("pvc", "exchanges")}
 
 
 def program(dtype, function, *shapes):
@@ -30,23 +34,25 @@ def program(dtype, function, *shapes):
     return Graph(tuple(map(trace.node, inputs)), (trace.node(output),)), {}
 
 
+def cases(limits):
+    """Each is a program, and the instructions that its heaviest kernel should have."""
+    yield program(FLOAT32, ops.nn.softmax, (4096, 4096)), "exchanges"
+    yield program(INT8, integer_matmul, (512, 2048), (2048, 2048)), "dots"
+    if unit := limits.matrix_unit:
+        yield from ((program(FLOAT16, *x), "multiplies") for x in PRODUCTS)
+        yield from ((program(x, *PRODUCTS[0]), "multiplies") for x in unit.dtypes[1:])
+
+
 def main(*cards):
     faults = 0
     for card in cards or CARDS:
-        unit = CARDS[card].matrix_unit
-        programs = [program(FLOAT32, ops.nn.softmax, (4096, 4096))]
-        programs += [program(FLOAT16, *x) for x in PRODUCTS if unit]
-        programs += [program(BFLOAT16, *PRODUCTS[0])] * bool(unit and BFLOAT16 in unit.dtypes)
-        for n, x in enumerate(compiled(card, *programs)):
-            is_product = hasattr(x.schedule, "unit")
-            if is_product or not n:
-                count = x.multiplies if is_product else x.exchanges
-                found = f"{count:3} {'multiplies' if is_product else 'exchanges '}"
-                usage = f"{x.registers:3} registers, {x.spilled} bytes spilled"
-                print(f"{card:8} {found} {usage}: {x.schedule}", flush=True)
-                faults += x.spilled > 0 or not (
-                    count or (not n and CARDS[card].subgroups.spelling == "intel")
-                )
+        for case, kind in cases(CARDS[card]):
+            kernels = compiled(card, case)
+            x = max(kernels, key=lambda x: (getattr(x, kind), x.registers))
+            count, spilled = getattr(x, kind), sum(y.spilled for y in kernels)
+            usage = f"{x.registers:3} registers, {spilled} bytes spilled"
+            print(f"{card:8} {count:4} {kind:10} {usage}: {x.schedule}", flush=True)
+            faults += spilled > 0 or not (count or (card, kind) in NOT_EXPECTED)
     sys.exit(faults > 0)
 
 

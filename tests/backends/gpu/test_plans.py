@@ -12,6 +12,7 @@ from gingham.backends.gpu.build import Shader
 from gingham.compiler.render.opencl import render
 from gingham.compiler.schedule.gpu import coarsening, dispatch
 from gingham.compiler.schedule.gpu.limits import LONGEST_LOOP, Limits
+from gingham.compiler.schedule.gpu.segments import Level
 
 CARD = Limits(units=40)
 
@@ -58,6 +59,41 @@ def test_every_heavy_kernel_fills_a_card_of_40_units(name):
     assert len(heavy) >= 3
     assert min(groups) >= 80
     assert name != "lenet" or launches <= 45
+
+
+def bert_block(x, table, ids, w_in, w_out, w_up, w_down):
+    x = layer_norm(x + ops.take(table, ids.astype("int32"), 0))
+    q, k, v = ops.split((x @ w_in).reshape(8, 128, 36, 64), 3, 2)
+    x = layer_norm(x + ops.nn.dot_product_attention(q, k, v).reshape(x.shape) @ w_out)
+    return layer_norm(x + ops.nn.gelu(x @ w_up) @ w_down)
+
+
+BERT = [(8, 128, 768), (30522, 768), (8, 128), (768, 2304), (768, 768), (768, 3072), (3072, 768)]
+HEAVY = {
+    "segment sum": (
+        lambda x, ids: ops.segment_sum(x, ids.astype("int32"), 1000),
+        [(1 << 20, 64), (1 << 20,)],
+    ),
+    "one column": (lambda x, ids: ops.segment_sum(x, ids.astype("int32"), 3), [(1 << 20,)] * 2),
+    "bert block": (bert_block, BERT),
+    "bert training": (
+        gingham.grad(lambda *xs: ops.sum(bert_block(*xs) ** 3), (0, 1, 3, 4, 5, 6)),
+        BERT,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HEAVY)
+def test_every_heavy_kernel_fills_a_card_of_128_units(name):
+    function, shapes = HEAVY[name]
+    limits, graph = Limits(128), graph_of(function, *[np.zeros(x, "f4") for x in shapes])
+    kernels = [x.kernel for x in plan_for(graph, limits).launches]
+    total = sum(map(dispatch.work, kernels))
+    for kernel in {x for x in kernels if dispatch.work(x) * kernels.count(x) > total / 20}:
+        first, *_ = dispatch.write(kernel, dispatch.choose(kernel, limits), limits).dispatches
+        assert first.groups >= limits.units, kernel
+    assert not any(x.is_scatter and x.serial for kernel in kernels for x in kernel.stages)
+    assert all(x.length <= 64 for x in kernels if isinstance(x, Level))
 
 
 @pytest.mark.parametrize("function", [ops.nn.softmax, ops.nn.log_softmax, layer_norm])

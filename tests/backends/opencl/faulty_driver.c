@@ -109,6 +109,10 @@ static int card_info(void *id, unsigned what, void *value, size_t *size_out) {
 static int device_info(void *id, unsigned what, size_t size, void *value, size_t *size_out) {
     if (number(id)) {
         if (getenv("FAULTY_SLOTS") && !card_info(id, what, value, size_out)) return 0;
+        if (what == 0x1030 && has("xmx"))
+            return TEXT("cl_intel_subgroups cl_intel_required_subgroup_size "
+                        "cl_intel_subgroup_matrix_multiply_accumulate");
+        if (what == 0x4108 && has("xmx")) return VALUE(size_t, 8);        /* its subgroups' size */
         if (what == 0x1000) return VALUE(uint64_t, has("apple") ? 2 : 4); /* a CPU, or a GPU */
         if (what == 0x1002 && has("layer")) return VALUE(unsigned, 1);    /* compute unit */
         if (what == 0x1022 && has("-local")) return VALUE(unsigned, 1);   /* of its own */
@@ -147,6 +151,7 @@ static void *program(void *owner, unsigned n, const char **texts, size_t *length
     if (strstr(texts[0], "void arithmetic")) note("measured");
     else if (!strstr(texts[0], "square")) note("source");
     if (strstr(texts[0], "tanh")) fail_if("hang-at-tanh", "crash-at-tanh");
+    if (strstr(texts[0], "matrix_mad")) fail_if("hang-at-matrix", "crash-at-matrix");
     const char *parts[] = {getenv("FAULTY_PREAMBLE") ?: "", "\n", texts[0]};
     return CALL(void *, PROGRAM, owner, 3, parts, NULL, error);
 }

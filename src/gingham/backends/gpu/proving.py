@@ -21,8 +21,9 @@ from gingham.backends.gpu.session import Session
 from gingham.compiler.loops.subgroups import MATRIX_UNITS, MatrixUnit, Subgroups
 from gingham.graph.affine import each_index
 from gingham.graph.contraction import Contraction
-from gingham.graph.dtypes import FLOAT32, INT32, Array, DType
+from gingham.graph.dtypes import FLOAT32, INT32, UINT8, Array, DType
 from gingham.graph.node import Graph, Input, Node, Type
+from gingham.graph.quantized import INT8, IntegerProduct, product
 from gingham.support import child
 
 CHECKED = [(132, 136, 72), (37, 51, 45)]  # m, n and k: whole vectors, and nothing whole
@@ -63,8 +64,6 @@ def _row_sums(x: Node) -> Node:
 
 
 def _product(a: Node, b: Node) -> Node:
-    (m, k), n, (i, j, term) = a.shape, b.shape[1], each_index(3)
-    product = Contraction((m, n, k), (m, n), (i, j), ((i, term), (term, j)))
     return product(a.astype(FLOAT32), b.astype(FLOAT32))
 
 
@@ -72,6 +71,11 @@ def try_subgroups(device: GpuDevice, subgroups: Subgroups) -> None:
     session = device.open(replace(device.plain_limits, subgroups=subgroups))
     for x in _numbers((70, 1024), FLOAT32), _numbers((19, 128), INT32):
         if not np.array_equal(_loaded(session, _row_sums, x)()(), x.sum(1)):
+            raise Failed("it gives wrong results")
+    for dtype in (INT8, UINT8) if subgroups.has_dp4a else ():
+        a, b = _numbers((40, 72), INT8), _numbers((72, 36), dtype)
+        run = _loaded(session, lambda a, b: IntegerProduct().unpack(a, b)[0], a, b)
+        if not np.array_equal(run()(), a.astype(INT32) @ b):
             raise Failed("it gives wrong results")
 
 
@@ -112,12 +116,12 @@ def _timed(run: Callable[[], Callable[[], Array]]) -> tuple[float, Array]:
 
 def _first_to_pass(device: GpuDevice, offered: Sequence[Sequence[Any]]) -> list[object]:
     """Its number, or else the last one's problem; and a matrix unit's speedup."""
-    for n, (first, second) in enumerate(offered):
+    for n, (first, *rest) in enumerate(offered):
         try:
             if first in MATRIX_UNITS:
-                unit = MATRIX_UNITS[first]._replace(is_emulated=second)
+                unit = MATRIX_UNITS[first]._replace(is_emulated=rest[0])
                 return [n, None, try_matrix_unit(device, unit)]
-            try_subgroups(device, Subgroups(first, second))
+            try_subgroups(device, Subgroups(first, *rest))
             return [n, None, None]
         except Failed as failure:
             problem = str(failure)

@@ -226,8 +226,8 @@ class Builder:
         return [self.shuffle([x], [lane]) for lane in range(x.width)]
 
     def pack(self, x: Operand) -> Value:
-        """A vector of 16-bit lanes, as half as many words."""
-        return self._once(ir.Pack, UINT32, x.width // 2, (x,), x)
+        """A vector of narrow lanes, as words."""
+        return self._once(ir.Pack, UINT32, x.width * x.dtype.itemsize // 4, (x,), x)
 
     def variable(self, value: Operand) -> Variable:
         variable = Variable(*self.value(value.dtype, value.width))

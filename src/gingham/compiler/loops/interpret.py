@@ -136,9 +136,8 @@ class _Machine:
                 case ir.Pack(result, source):
                     data, is_tainted = self._whole(source)
                     words = np.ascontiguousarray(data).view(UINT32)
-                    self._values[result.number] = _Lanes(
-                        words, is_tainted[:, ::2] | is_tainted[:, 1::2]
-                    )
+                    taints = is_tainted.reshape(*words.shape, -1).any(2)
+                    self._values[result.number] = _Lanes(words, taints)
                 case ir.Exchange(result, value, distance):
                     _require_all(active, self._subgroup_size, "subgroup", x)
                     others = self._threads[:, 0] ^ distance

@@ -101,7 +101,7 @@ class Shuffle(NamedTuple):
 
 
 class Pack(NamedTuple):
-    """Neighbouring 16-bit lanes as uint32 words, with the earlier of each two in the low half."""
+    """Neighbouring 8-bit or 16-bit lanes as uint32 words, each with its first lane lowest."""
 
     result: Value
     source: Operand

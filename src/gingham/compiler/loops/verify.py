@@ -98,8 +98,8 @@ def _problems(function: ir.Function, x: ir.Instruction) -> Iterator[str]:
             if not all(0 <= lane < first.width * len(sources) for lane in lanes):
                 yield "a lane is out of range"
         case ir.Pack(result, source):
-            if source.dtype.itemsize != 2 or _type(result) != (dtypes.UINT32, source.width / 2):
-                yield "only pairs of 16-bit lanes can be packed, and only into uint32"
+            if _type(result) != (dtypes.UINT32, source.width * source.dtype.itemsize / 4):
+                yield "the lanes do not fill the words"
         case ir.Exchange() | ir.MatrixMultiply():
             yield from _subgroup_problems(function, x)
         case ir.Load(value, address, mask) | ir.Store(address, value, mask):

@@ -83,6 +83,8 @@ class OpenCLC(Printer):
                 return f"({name})select((int){y}, (int){operands[1]}, (int){x})"
             case "where":
                 return f"{x} ? {operands[1]} : {y}"
+            case "dot_i8" | "dot_u8":
+                self._functions[op] = opencl_subgroups.dot_product(op, self.function.subgroups)
             case "not":
                 return f"!{x}" if source == BOOL else f"~{x}"
             case "neg":
@@ -125,9 +127,10 @@ class OpenCLC(Printer):
             self._attributes.add(f"intel_reqd_sub_group_size({subgroups.size})")
         return f"as_{_TYPES[x.result.dtype]}({word})"
 
-    def fragment(self, x: ir.Pack | ir.MatrixMultiply) -> str:
-        if isinstance(x, ir.Pack):
-            return f"as_{_type(x.result.dtype, x.result.width)}({self.name(x.source)})"
+    def pack(self, x: ir.Pack, source: str) -> str:
+        return f"as_{_type(x.result.dtype, x.result.width)}({source})"
+
+    def matrix_multiply(self, x: ir.MatrixMultiply) -> str:
         unit, operands = x.unit, [self.name(y) for y in (x.a, x.b, x.c)]
         if unit.is_emulated:
             self._with_casts(x.dtype)

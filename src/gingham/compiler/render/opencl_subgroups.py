@@ -1,4 +1,4 @@
-"""Subgroup operations in OpenCL C, as each maker spells them.
+"""Subgroup operations and packed dot products in OpenCL C, as each maker spells them.
 
 A matrix unit's instruction becomes a function. Its fourth spelling passes the fragments through
 local memory, so that any driver can run a schedule that was written for that unit.
@@ -27,6 +27,22 @@ def exchange(subgroups: Subgroups, word: str, distance: int) -> tuple[str, dict[
         case "intel":
             return f"intel_sub_group_shuffle_xor({word}, {distance}u)", {}
     return f"sub_group_shuffle_xor({word}, {distance}u)", {}
+
+
+def dot_product(op: str, subgroups: Subgroups | None) -> str:
+    """The function for "dot_i8" or "dot_u8"."""
+    head = f"__attribute__((always_inline)) int {op}(int a, int b, int total) {{"
+    if subgroups and subgroups.has_dp4a:
+        instruction = f"dp4a.s32.{'u' if op == 'dot_u8' else 's'}32 %0, %1, %2, %0;"
+        body = [f'__asm__("{instruction}" : "+r"(total) : "r"(a), "r"(b));', "return total;"]
+    else:
+        kind = "uchar4" if op == "dot_u8" else "char4"
+        terms = " + ".join(f"(uint)(x.{lane} * y.{lane})" for lane in "xyzw")
+        body = [
+            f"char4 x = as_char4(a); {kind} y = as_{kind}(b);",
+            f"return (uint)total + {terms};",
+        ]
+    return "\n  ".join([head, *body]) + "\n}"
 
 
 def multiplier(unit: MatrixUnit, dtype: DType) -> tuple[str, str]:

@@ -47,9 +47,11 @@ class Printer(ABC):
     @abstractmethod
     def exchange(self, x: ir.Exchange, value: str) -> str: ...
 
-    def fragment(self, x: ir.Pack | ir.MatrixMultiply) -> str:
-        """An instruction that serves a matrix unit, if the language can reach one."""
-        raise NotImplementedError(ir.describe(x))
+    @abstractmethod
+    def pack(self, x: ir.Pack, source: str) -> str: ...
+
+    def matrix_multiply(self, x: ir.MatrixMultiply) -> str:
+        raise NotImplementedError(f"This language reaches no matrix unit: {ir.describe(x)}")
 
     @abstractmethod
     def load(self, address: ir.Address, position: str, width: int) -> str: ...
@@ -160,8 +162,10 @@ class Printer(ABC):
                 return self.vector(picked, result.dtype) if len(picked) > 1 else picked[0]
             case ir.Exchange():
                 return self.exchange(x, self.name(x.value))
-            case ir.Pack() | ir.MatrixMultiply():
-                return self.fragment(x)
+            case ir.Pack():
+                return self.pack(x, self.name(x.source))
+            case ir.MatrixMultiply():
+                return self.matrix_multiply(x)
         assert isinstance(x, ir.Load)
         position, (_, dtype, width) = self._position(x.address), x.result
         if x.mask is None:

@@ -40,6 +40,10 @@ class WGSL(Printer):
     def vector(self, lanes: Sequence[str], dtype: DType) -> str:
         return f"{scalars.vector_of(dtype)}({', '.join(lanes)})"
 
+    def pack(self, x: ir.Pack, source: str) -> str:
+        assert x.source.dtype.itemsize == x.result.width == 1
+        return " | ".join(f"((u32({source}[{n}]) & 0xffu) << {8 * n})" for n in range(4))
+
     def exchange(self, x: ir.Exchange, value: str) -> str:
         return f"subgroupShuffleXor({value}, {x.distance}u)"
 

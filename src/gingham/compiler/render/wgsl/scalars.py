@@ -50,6 +50,8 @@ def operation(op: str, operands: Sequence[str], source: DType, result: DType) ->
         return f"select({y}, {operands[1]}, {x})"
     if op == "mad":  # the one place where a driver is free to fuse
         return f"{x} * {operands[1]} + {y}"
+    if op in ("dot_i8", "dot_u8"):
+        return f"{y} + {_dot(f'u32({x})', f'u32({operands[1]})', is_signed=op == 'dot_i8')}"
     if op == "bitcast" and FLOAT32 in (source, result):
         return f"bitcast<{type_of(result)}>({x})"
     if op in ("cast", "bitcast"):
@@ -59,6 +61,13 @@ def operation(op: str, operands: Sequence[str], source: DType, result: DType) ->
     if source == FLOAT32:
         return _of_floats(op, operands)
     return _of_pairs(op, x, y, source) if source.itemsize == 8 else _of_words(op, x, y, source)
+
+
+def _dot(a: str, b: str, *, is_signed: bool) -> str:
+    """WGSL cannot mix signs, so unsigned bytes of `b` are taken less 128, and that is put right."""
+    if is_signed:
+        return f"dot4I8Packed({a}, {b})"
+    return f"dot4I8Packed({a}, {b} ^ 0x80808080u) - dot4I8Packed({a}, 0x80808080u)"
 
 
 def wrapped(x: str, dtype: DType) -> str:

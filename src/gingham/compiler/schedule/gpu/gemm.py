@@ -15,7 +15,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from gingham.compiler.kernel.ir import VECTOR, Kernel, Load
+from gingham.compiler.kernel.ir import VECTOR, Gemm, Kernel, Load
 from gingham.compiler.kernel.unrolling import unroll_and_jam
 from gingham.compiler.loops import ir
 from gingham.compiler.loops.builder import Builder, Integer, constant
@@ -23,7 +23,7 @@ from gingham.compiler.schedule.gpu.fragments import Fragments
 from gingham.compiler.schedule.gpu.operands import InPlace, Operand, Staged
 from gingham.compiler.schedule.gpu.tiling import Side, Tile, oriented
 from gingham.compiler.schedule.point import Point, buffers
-from gingham.graph.dtypes import FLOAT32
+from gingham.graph.dtypes import FLOAT32, INT32, UINT8, DType
 
 STAGGER = 64  # terms between the starts of neighbouring groups: the width of a memory channel
 CROWDED = 64  # totals of one thread, which leave few registers for the epilogue
@@ -39,7 +39,11 @@ def write(code: Builder, kernel: Kernel, tile: Tile) -> int:
     a.place(tile_m, batch)
     b.place(tile_n, batch)
 
-    sums = Fragments(code, tile, gemm.a.dtype) if tile.unit else _Outputs(code, tile)
+    sums: _Outputs | Fragments
+    if tile.unit:
+        sums = Fragments(code, tile, gemm.a.dtype)
+    else:
+        sums = _Outputs(code, tile) if tile.packed == 1 else _Dots(code, tile, gemm)
     if tile.depth:
         rotation = tile_m * STAGGER if tile.staggers else None
         _sum_staged(point, [Staged(a, tile), Staged(b, tile)], tile.depth, rotation, sums)
@@ -53,17 +57,18 @@ def write(code: Builder, kernel: Kernel, tile: Tile) -> int:
 class _Outputs:
     """A thread's totals, for plain multiply-adds. `rows` and `columns` say where they are."""
 
-    def __init__(self, code: Builder, tile: Tile) -> None:
+    def __init__(self, code: Builder, tile: Tile, dtype: DType = FLOAT32) -> None:
         self._code, self._tile = code, tile
         down, across = code.divide(code.thread, tile.n.threads)
         self.rows, self.columns = _own_rows(tile.m, down), _own_rows(tile.n, across)
-        zero = constant(0, FLOAT32, tile.n.run)
-        self._sums = [[code.variable(zero) for _ in self.columns[:: tile.n.run]] for _ in self.rows]
+        run = tile.n.run if dtype == FLOAT32 else 1
+        zero = constant(0, dtype, run)
+        self._sums = [[code.variable(zero) for _ in self.columns[::run]] for _ in self.rows]
 
     def multiply(self, a: Staged, b: Staged) -> None:
         """Adds the products of the terms that are staged."""
         sides = (a, self.rows, self._tile.m.run), (b, self.columns, self._tile.n.run)
-        with self._code.loop(0, self._tile.depth, hint="unrolled") as term:
+        with self._code.loop(0, self._tile.depth // self._tile.packed, hint="unrolled") as term:
             self.add(
                 *[
                     [x for row in rows[::run] for x in operand.words(term, 0, row, run)]
@@ -82,6 +87,22 @@ class _Outputs:
     def totals(self) -> list[list[ir.Operand]]:
         """For each of `rows`, the total in each of `columns`."""
         return [[x for run in row for x in self._code.scalars(run)] for row in self._sums]
+
+
+class _Dots(_Outputs):
+    """The same for bytes, of which each word has four terms. At most one side is unsigned."""
+
+    def __init__(self, code: Builder, tile: Tile, gemm: Gemm) -> None:
+        super().__init__(code, tile, INT32)
+        self._op = "dot_u8" if UINT8 in (gemm.a.dtype, gemm.b.dtype) else "dot_i8"
+        self._order = -1 if gemm.a.dtype == UINT8 else 1  # the unsigned side is the second
+
+    def add(self, rows: Sequence[ir.Operand], columns: Sequence[ir.Operand]) -> None:
+        code = self._code
+        for row, sums in zip(rows, self._sums, strict=True):
+            for column, total in zip(columns, sums, strict=True):
+                words = [code.cast(x, INT32, "bitcast") for x in (row, column)]
+                code.assign(total, code.apply(self._op, *words[:: self._order], total))
 
 
 def _own_rows(side: Side, thread: Integer) -> list[Integer]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from gingham.compiler.integers import ceil_div
 from gingham.compiler.kernel.ir import VECTOR, Load
@@ -21,6 +22,11 @@ from gingham.graph.dtypes import FLOAT32, UINT32
 from gingham.graph.sizes import estimating
 
 
+class Row(NamedTuple):
+    start: Pointer
+    indices: Mapping[int, Integer]
+
+
 class Operand:
     """One operand, and the side of the tile that moves through it."""
 
@@ -28,40 +34,57 @@ class Operand:
         self.code, self.kernel, self.load, self.side = point.code, point.kernel, load, side
         self.box = {i: self.kernel.extents[i] for i in indices}
         self.extent, self._memory = math.prod(self.box.values()), point.memory[load.buffer]
-        self._point = point
+        self._point, self._factor = point, self.kernel.factor(load)
+        needed = [self.kernel.code[n] for n in self.kernel.needed_for([self._factor])]
+        self._is_scaled = any(isinstance(x, Load) and x != load for x in needed)
+        self.dtype = FLOAT32 if self._is_scaled else load.dtype  # of its pieces
         self.tiles = ceil_div(self.extent, side.length)
         self.has_row_vectors = is_contiguous(self.kernel, load, indices[-1])
         last = len(self.kernel.extents) - 1
         self.has_term_vectors = bool(self.kernel.serial) and is_contiguous(self.kernel, load, last)
 
     def place(self, tile: Integer, batch: Mapping[int, Integer]) -> None:
-        self.first_row = tile * self.side.length
+        self.first_row, self._batch = tile * self.side.length, batch
         self._base = self._memory + self.code.affine(self.load.offset, batch)
 
     def widened(self, element: ir.Operand) -> ir.Operand:
-        """The float32 that a loaded element stands for."""
-        point = self._point.inner({})
+        """The float32 that an element of a piece stands for."""
+        return element if self._is_scaled else self._converted(element, {})
+
+    def _converted(self, element: ir.Operand, indices: Mapping[int, Integer]) -> ir.Operand:
+        point = self._point.inner(indices)
         point.values[self.kernel.code.index(self.load)] = element
-        return point.compute([self.kernel.factor(self.load)])[0]
+        return point.compute([self._factor])[0]
 
     def locate(self, row: Integer) -> tuple[Integer, ir.Operand | None]:
         """A row of the tile as one of the whole, and the condition that there is such a row."""
         position = self.first_row + row
         return position, self.code.below(position, self.extent, self.tiles * self.side.length)
 
-    def start(self, row: Integer) -> Pointer:
+    def start(self, row: Integer) -> Row:
         """Where a row starts. Past the edge, the first does: what comes of it is never stored."""
         position, exists = self.locate(row)
         if exists:
             position = self.code.choose(exists, position, 0)
-        return self._base + self.code.terms(self.load.offset, self.code.unravel(position, self.box))
+        indices = self.code.unravel(position, self.box)
+        return Row(self._base + self.code.terms(self.load.offset, indices), indices)
 
     def pieces(
-        self, starts: Sequence[Pointer], serial: Mapping[int, Integer], width: int
-    ) -> list[ir.Value]:
-        along = self.code.terms(self.load.offset, serial)
-        is_aligned = unaligned_steps(self.load.offset) == 1  # only the step within a vector
-        return [self.code.load(x + along, width, is_aligned=is_aligned) for x in starts]
+        self, rows: Sequence[Row], serial: Mapping[int, Integer], width: int
+    ) -> list[ir.Operand]:
+        """One that needs other loads, such as its scale, is converted at once."""
+        code, offset = self.code, self.load.offset
+        along = code.terms(offset, serial)
+        is_aligned = unaligned_steps(offset) == 1  # only the step within a vector
+        loaded = [code.load(x.start + along, width, is_aligned=is_aligned) for x in rows]
+        if not self._is_scaled:
+            return [*loaded]
+        inner, scaled = min(offset.indices, key=lambda i: offset.coefficient(i) != 1), []
+        for row, piece in zip(rows, loaded, strict=True):
+            at = {**self._batch, **row.indices, **serial}
+            lanes = enumerate(code.scalars(piece))
+            scaled.append([self._converted(x, at | {inner: at[inner] + n}) for n, x in lanes])
+        return [*map(code.vector, scaled)]
 
 
 class InPlace:
@@ -87,11 +110,14 @@ class Staged:
 
     def __init__(self, operand: Operand, tile: Tile) -> None:
         self._operand, self._tile, code, side = operand, tile, operand.code, operand.side
-        dtype, words = UINT32 if tile.unit else FLOAT32, tile.line(tile.depth // tile.packed, side)
+        dtype, words = (
+            FLOAT32 if tile.packed == 1 else UINT32,
+            tile.line(tile.depth // tile.packed, side),
+        )
         self._array, by_terms = code.local("staged", dtype, words), self._is_nearer_by_terms()
         rows = VECTOR if operand.has_row_vectors and not by_terms and side.length >= VECTOR else 1
         span = VECTOR if operand.has_term_vectors and by_terms and tile.depth >= VECTOR else 1
-        self._span, self._zero = span, constant(0, operand.load.dtype, rows * span)
+        self._span, self._zero = span, constant(0, operand.dtype, rows * span)
 
         terms = max(span, tile.packed)  # of each of a thread's rows
         carriers = tile.group_size * terms // tile.depth  # of each term
@@ -146,11 +172,11 @@ class Staged:
                     code.store(place + self._line(n), code.vector(line), is_aligned=True)
 
     def _as_words(self, terms: list[list[ir.Operand]]) -> list[list[ir.Operand]]:
-        code = self._operand.code
-        if not self._tile.unit:
+        code, packed = self._operand.code, self._tile.packed
+        if packed == 1:
             return [[*map(self._operand.widened, rows)] for rows in terms]
-        pairs = (zip(terms[n], terms[n + 1], strict=True) for n in range(0, len(terms), 2))
-        return [[code.pack(code.vector(x)) for x in rows] for rows in pairs]
+        runs = (zip(*terms[n : n + packed], strict=True) for n in range(0, len(terms), packed))
+        return [[code.pack(code.vector(x)) for x in rows] for rows in runs]
 
     def words(self, line: Integer, later: int, row: Integer, count: int) -> list[ir.Operand]:
         """The words of neighbouring rows in line `line + later`. The two have no bit in common."""

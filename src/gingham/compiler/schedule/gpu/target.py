@@ -10,6 +10,7 @@ from gingham.compiler.kernel.ir import Kernel, StagedKernel
 from gingham.compiler.schedule.gpu import (
     algorithms,
     attention,
+    quantized,
     registers,
     rows,
     segments,
@@ -23,6 +24,7 @@ from gingham.graph.attention import Attention, AttentionGradient
 from gingham.graph.composite import Composite
 from gingham.graph.dtypes import BFLOAT16, FLOAT16
 from gingham.graph.node import Node
+from gingham.graph.quantized import IntegerProduct, WeightOnlyProduct
 from gingham.graph.sizes import estimating, typical
 
 WINOGRAD_FLOATS = 1 << 24  # half of the largest allocation that every driver allows
@@ -54,6 +56,8 @@ class GpuTarget(Target):
     def expand(self, op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
         if isinstance(op, Attention | AttentionGradient):
             return attention.expand(op, inputs, self.limits)
+        if isinstance(op, IntegerProduct | WeightOnlyProduct):
+            return quantized.expand(op, inputs, self.limits)
         return algorithms.expand(op, inputs, self.limits)
 
     @estimating()

@@ -18,6 +18,7 @@ from gingham.graph.sizes import Size, typical
 
 SEGMENT = 32  # elements that neighbouring threads fetch in one transaction
 SECTOR = 8  # the fewest that are fetched at all
+SMALLEST_GROUP = 32
 SHORT_RUN = 16  # terms for each thread, when a reduction is split
 LONG_RUN = 128  # terms for each thread that take about as long as a second launch
 
@@ -28,17 +29,21 @@ def choose(kernel: Kernel, limits: Limits, how: Coarsening | None = None) -> Tea
     outputs, terms = (max(1, typical(math.prod(x))) for x in (kernel.parallel, kernel.serial))
     group = min(limits.group_size, power_below(limits.local_bytes // max(total_bytes(kernel), 1)))
     to_fill_device = power_above(ceil_div(limits.busy_threads, outputs))
+    across = 1  # teams side by side
     if kernel.reduces_rows:
         size = min(group, power_below(terms // 4), max(to_fill_device, SEGMENT))
     else:
-        across = SEGMENT  # threads side by side; fewer make more groups
-        while across * how.width > SECTOR and outputs < across * 2 * limits.units:
+        # Fewer make more groups. Less than a sector wastes loads, which a small kernel can afford.
+        across, fewest = SEGMENT, SECTOR if outputs * terms > limits.busy_threads else 1
+        while across * how.width > fewest and across > 1 and outputs < across * limits.units:
             across //= 2
-        most = group // min(power_above(outputs), across, group)
-        size = min(most, power_below(terms // 8), to_fill_device)
+        size = group // min(power_above(outputs), across, group)
+        size = min(size, power_below(terms // 8), to_fill_device)
     if size == 1:
-        return Teams(min(limits.group_size, 128), coarsening=how)
-    return Teams(group, size, kernel.reduces_rows, how)
+        group, across = min(limits.group_size, 128), 1
+    while group > max(size * across, SMALLEST_GROUP) and outputs * size < group * limits.units:
+        group //= 2
+    return Teams(group, size, kernel.reduces_rows and size > 1, how)
 
 
 def total_bytes(kernel: Kernel) -> int:

@@ -29,6 +29,7 @@ SECOND_LAUNCH = 400_000  # about five microseconds of one unit
 SHORTEST_RUN = 64  # terms, when the sum is split
 MOST_HELD = 88  # registers, of 128, for what a thread holds throughout; the rest are for the work
 LONGEST_EPILOGUES = 1024  # instructions: each of a thread's outputs has its own copy
+IDLE_UNITS = 1.5  # times the price: they leave part of the card's bandwidth unused too
 MATRIX_DEPTH = 32  # terms: a row of them is two sectors of memory
 MATRIX_SPEED = 4  # times that of plain multiply-adds; from 2 to 16, by the card
 SHORTEST_MATRIX = 16  # of m, n and k. With less, memory sets the pace
@@ -51,6 +52,7 @@ class Tile:
     depth: int  # terms staged in local memory at a time, or 0 to read the operands in place
     staggers: bool = False  # groups start their sums at different terms
     unit: MatrixUnit | None = None
+    packed: int = 1  # terms in a word of local memory: two for a matrix unit, or four bytes
 
     @property
     def group_size(self) -> int:
@@ -60,11 +62,6 @@ class Tile:
     def local_bytes(self) -> int:
         words = sum(self.line(self.depth // self.packed, side) for side in (self.m, self.n))
         return 4 * (words + (self.unit.scratch_floats(self.group_size) if self.unit else 0))
-
-    @property
-    def packed(self) -> int:
-        """The terms in a word of local memory."""
-        return 2 if self.unit else 1
 
     def line(self, number: Any, side: Side, divide: Callable[[Any, int], Any] = divmod) -> Any:
         """Where a line of words starts in local memory. It has the same terms of every row.
@@ -171,7 +168,7 @@ def _matrix_tiles(problem: Problem, most_outputs: int, limits: Limits) -> Iterat
         for length, own, extent in zip(unit.c.shape, each, (problem.m, problem.n), strict=True)
     )
     for m, n in itertools.product(*sides):
-        tile, outputs = Tile(m, n, MATRIX_DEPTH, unit=unit), m.each * n.each
+        tile, outputs = Tile(m, n, MATRIX_DEPTH, unit=unit, packed=2), m.each * n.each
         in_flight = tile.depth * (m.length + n.length) / tile.group_size  # two to a register
         has_room = in_flight <= (limits.most_accumulators // 2 if problem.loads_vectors else 16)
         fits = MATRIX_DEPTH <= tile.group_size <= limits.group_size
@@ -231,4 +228,5 @@ def _time(problem: Problem, tile: Tile, limits: Limits) -> float:
     scattered = min(16, power_above(problem.n)) / min(16, n.threads * n.run)
     scattered *= 2 if tile.unit and n.run < VECTOR else 1  # and none is a vector
     group = term * terms + GLOBAL_STORE * m.length * n.length * scattered
+    group *= IDLE_UNITS if problem.groups(tile) < limits.units else 1
     return group * max(problem.groups(tile) / limits.units, _resident_groups(tile))
