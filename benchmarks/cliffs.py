@@ -5,8 +5,8 @@
 Only the cases whose family or name holds one of the words are run. Each is timed forward, and with
 its gradient. Gingham and JAX compile; PyTorch is eager. The sides take turns, and each one's
 quickest turn counts. Gingham's results are checked against the peer's. A row is marked if it takes
-over twice the peer's time, or grows more than twice as fast as its algorithm, and the exit status
-is then 1. The cases are in cliffs_cases/.
+over twice the peer's time, or if it grows more than twice as fast as its algorithm and faster than
+the peer, which outgrows the same caches. The exit status is then 1. See cliffs_cases/.
 """
 
 import argparse
@@ -146,7 +146,8 @@ def report(name: str, case: Case, times: list[dict[str, float]], is_right: bool)
         cells.append(f"{1e3 * own:9.3f} {1e3 * peers[peer]:9.3f} {peer:7} {own / peers[peer]:6.2f}")
         if own > MOST_RATIO * peers[peer] and "SLOW" not in marks:
             marks.append("SLOW")
-    if ours[1] > MOST_RATIO * case.growth * ours[0]:
+    theirs = [min(peers.values()) for peers in times]
+    if ours[1] / ours[0] > max(MOST_RATIO * case.growth, theirs[1] / theirs[0]):
         marks.append("GROWS")
     print(f"{name:42}", *cells, f"{ours[1] / ours[0]:6.1f} {case.growth:4}", *marks, flush=True)
     return bool(marks)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from jax import lax
 
-from cliffs_cases.case import N_LOG_N, Case, distinct, floats, like_numpy
+from cliffs_cases.case import N_LOG_N, Case, distinct, floats, integers, like_numpy
 from gingham import ops
 from gingham.ops.cumulative import cummax, logcumsumexp
 
@@ -49,6 +49,10 @@ def cumsum(name: str, shape, axis: int = -1) -> Case:
         lambda np, x: np.cumsum(x, axis),
         lambda x: x.cumsum(axis),
     )
+
+
+def compose(first, second):
+    return first[0] * second[0], first[1] * second[0] + second[1]
 
 
 def parts(z):
@@ -108,6 +112,15 @@ FAMILIES = {
         sort("rows of 1,000", lambda s: (16 * s, 1000)),
         sort("rows of 16", lambda s: (2000 * s, 16)),
         sort("columns", lambda s: (100, 200 * s), 0),
+        Case(
+            "unique",
+            lambda s: [integers(1000, 20_000 * s)],
+            lambda x: ops.unique(x, return_counts=True, size=1000),
+            None,
+            lambda x: x.unique(return_counts=True),
+            N_LOG_N,
+            has_gradient=False,
+        ),
     ],
     "selection": [
         top_k("one long row", lambda s: (1, 150_000 * s), 50),
@@ -158,6 +171,13 @@ FAMILIES = {
             lambda x: x.cummax(1),
         ),
         Case(
+            "associative_scan of a recurrence",
+            lambda s: [1 + floats(256 * s, 256) / 100, floats(256 * s, 256)],
+            lambda *xs: ops.associative_scan(compose, xs)[1],
+            lambda *xs: lax.associative_scan(compose, xs)[1],
+            None,
+        ),
+        Case(
             "logcumsumexp of rows",
             lambda s: [floats(64 * s, 512)],
             lambda x: logcumsumexp(x, 1),
@@ -172,6 +192,8 @@ FAMILIES = {
         fft("64 x 256", lambda s: (4 * s, 64, 256), "fft2"),
         rfft("rows of 400", lambda s: (300 * s, 400)),
         rfft("rows of 4,096", lambda s: (16 * s, 4096)),
+        rfft("a few long rows", lambda s: (4, 16_384 * s), N_LOG_N),
+        rfft("rows of 12", lambda s: (10_000 * s, 12)),
         Case(
             "stft, 1 and 10 s of audio",
             lambda s: [floats(4, 16_000 * s)],

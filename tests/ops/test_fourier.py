@@ -65,6 +65,7 @@ def test_istft_gives_zero_where_no_window_reaches(device):
 LENGTHS = [
     1,
     2,
+    12,
     31,
     400,
     1009,

@@ -12,7 +12,6 @@ import numpy as np
 from gingham.graph import dtypes, scalar, sizes
 from gingham.graph.affine import each_index, flat_offset
 from gingham.graph.axes import Stacked, extent, positions, reshaped, window
-from gingham.graph.calls import Result
 from gingham.graph.contraction import Iota, full
 from gingham.graph.dtypes import Array, DType, Number
 from gingham.graph.movement import Scatter
@@ -103,7 +102,7 @@ class Cumulative(Stacked):
             return super().gradients(node, upstream, wanted)
         if self.how == "add":
             return back.unpack(g)
-        y, linear = Result(0, x.type)(node), replace(back, how="linear")
+        y, linear = self.results_of(node)[0], replace(back, how="linear")
         if self.how in ("max", "min"):
             return [self._sent(g, self.sources(x, y))]
         if self.how == "mul":

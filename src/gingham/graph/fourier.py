@@ -14,10 +14,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from gingham.graph.affine import each_index
-from gingham.graph.axes import Stacked, in_three, positions, reshaped, resized, swapped, window
-from gingham.graph.calls import Result, or_zeros
-from gingham.graph.contraction import Contraction, full
+from gingham.graph.axes import (
+    Stacked,
+    flipped,
+    in_three,
+    positions,
+    reshaped,
+    resized,
+    swapped,
+    window,
+)
+from gingham.graph.calls import or_zeros
+from gingham.graph.contraction import Contraction, full, view
 from gingham.graph.dtypes import FLOAT64, Array, DType
+from gingham.graph.movement import Assemble
 from gingham.graph.node import Constant, Node, Type
 
 SMALL_PRIMES = (2, 3, 5, 7, 11, 13)  # a routine has a butterfly for each
@@ -81,15 +91,28 @@ class RealFourier(Stacked):
         return _parts(np.fft.rfft(inputs[0].astype(FLOAT64)), inputs[0].dtype)
 
     def composition(self, *inputs: Node) -> Sequence[Node]:
-        (x,), n = inputs, inputs[0].shape[-1]
-        real, imaginary = (window(y, -1, n // 2 + 1) for y in Fourier().unpack(x, full(x.type)))
-        return real, imaginary.where(_has_mirror(n), 0)
+        (x,), n = inputs, int(inputs[0].shape[-1])
+        if n <= LONGEST_DENSE:
+            table = _constants(roots(np.outer(range(n), range(n // 2 + 1)), n), x.dtype)
+            return [_product(x, part) for part in table]
+        if n % 2:
+            z = [window(y, -1, n // 2 + 1) for y in Fourier().unpack(x, full(x.type))]
+        else:  # even and odd samples are the parts of a complex row, whose spectrum is periodic
+            *batch, i = each_index(len(x.shape))
+            z = [view(x, resized(x.shape, -1, n // 2), (*batch, i * 2 + part)) for part in (0, 1)]
+            is_first_period = positions(n // 2 + 1) < n // 2
+            z = [
+                window(y, -1, n // 2 + 1).where(is_first_period, window(y, -1, 1))
+                for y in Fourier().unpack(*z)
+            ]
+            z = _mixed_with_mirror(z, -1j * roots(np.arange(n // 2 + 1), n), 1 / 2)
+        return z[0], z[1].where(_has_mirror(n), 0)
 
     def gradients(
         self, node: Node, upstream: Sequence[Node | None], wanted: Sequence[bool]
     ) -> Sequence[Node | None]:
         (x,), n = node.inputs, node.inputs[0].shape[-1]
-        parts = or_zeros(upstream, [Result(0, self.results(x.type)[0])(node)] * 2)
+        parts = or_zeros(upstream, self.results_of(node))
         return InverseRealFourier(n).unpack(*[g / _shares(n, x.dtype) for g in parts])
 
 
@@ -106,9 +129,18 @@ class InverseRealFourier(Stacked):
         return [np.fft.irfft(_complex(*inputs), self.length).astype(inputs[0].dtype, order="C")]
 
     def composition(self, *inputs: Node) -> Sequence[Node]:
-        (real, imaginary), n = inputs, self.length
-        parts = imaginary.where(_has_mirror(n), 0), real
-        return Fourier().unpack(*[window(x * _shares(n, x.dtype), -1, n) for x in parts])[1:]
+        n, (shape, dtype) = int(self.length), self.results(inputs[0].type)[0]
+        z = [inputs[0], inputs[1].where(_has_mirror(n), 0)]
+        if n <= LONGEST_DENSE:
+            table = _constants(roots(np.outer(range(n // 2 + 1), range(n)), n), dtype)
+            a, b = (_product(x * _shares(n, dtype), y) for x, y in zip(z, table, strict=True))
+            return [a + b]
+        if n % 2:
+            return Fourier().unpack(*[window(x * _shares(n, dtype), -1, n) for x in z[::-1]])[1:]
+        z = _mixed_with_mirror(z, 1j * roots(-np.arange(n // 2 + 1), n), 1 / n)
+        odd, even = Fourier().unpack(*[window(x, -1, n // 2) for x in z[::-1]])
+        placements = tuple((*[(0, 1)] * (len(shape) - 1), (start, 2)) for start in (0, 1))
+        return [Assemble(shape, placements)(even, odd)]
 
     def gradients(
         self, node: Node, upstream: Sequence[Node | None], wanted: Sequence[bool]
@@ -122,6 +154,22 @@ def _has_mirror(n: int) -> Node:
     """Whether each non-negative frequency stands for a negative one too. The others are real."""
     frequency = positions(n // 2 + 1)
     return (frequency > 0) & (frequency * 2 < n)
+
+
+def _mixed_with_mirror(z: Sequence[Node], factors: Array, scale: float) -> list[Node]:
+    """`scale * (z + m + factors * (z - m))`, where `m` is `z` conjugated and in reverse order.
+
+    It takes a real row's spectrum to that of its even plus `i` times its odd samples, or back.
+    """
+    (a, b), (c, d) = z, (flipped(x, -1) for x in z)
+    turned = _times([a - c, b + d], factors)
+    return [(a + c + turned[0]) * scale, (b - d + turned[1]) * scale]
+
+
+def _product(x: Node, matrix: Node) -> Node:
+    *batch, i, k = each_index(len(x.shape) + 1)
+    shape = resized(x.shape, -1, matrix.shape[1])
+    return Contraction((*shape, x.shape[-1]), shape, (*batch, i), ((*batch, k), (k, i)))(x, matrix)
 
 
 def _shares(n: int, dtype: DType) -> Node:
@@ -143,7 +191,7 @@ def _constants(z: Array, dtype: DType) -> list[Node]:
 
 
 def _times(z: Sequence[Node], factors: Array) -> list[Node]:
-    (a, b), (c, d) = z, _constants(factors[..., None], z[0].dtype)
+    (a, b), (c, d) = z, _constants(factors, z[0].dtype)
     return [a * c - b * d, a * d + b * c]
 
 
@@ -167,7 +215,7 @@ def _cooley_tukey(z: Sequence[Node], p: int, q: int) -> list[Node]:
     """A transform of `p * q` elements, as those of the columns and the rows of a p x q matrix."""
     before, _, after = z[0].shape
     columns = Fourier(-3).unpack(*[reshaped(x, before, p, q, after) for x in z])
-    twiddled = _times(columns, roots(np.outer(range(p), range(q)), p * q))
+    twiddled = _times(columns, roots(np.outer(range(p), range(q)), p * q)[..., None])
     return [swapped(x, -3, -2) for x in Fourier(-2).unpack(*twiddled)]
 
 
@@ -176,6 +224,8 @@ def _bluestein(z: Sequence[Node], n: int) -> list[Node]:
     size = min(odd << (-(-(2 * n - 1) // odd) - 1).bit_length() for odd in (1, 3, 5))
     chirp, kernel = roots(np.arange(n, dtype=np.int64) ** 2, 2 * n), np.zeros(size, complex)
     kernel[np.arange(n)] = kernel[-np.arange(n)] = chirp.conj()
-    spectrum = Fourier(-2).unpack(*[window(x, -2, size) for x in _times(z, chirp)])
-    convolved = Fourier(-2).unpack(*_times(spectrum, np.fft.fft(kernel) / size)[::-1])[::-1]
-    return _times([window(x, -2, n) for x in convolved], chirp)
+    spectrum = Fourier(-2).unpack(*[window(x, -2, size) for x in _times(z, chirp[:, None])])
+    convolved = Fourier(-2).unpack(*_times(spectrum, np.fft.fft(kernel)[:, None] / size)[::-1])[
+        ::-1
+    ]
+    return _times([window(x, -2, n) for x in convolved], chirp[:, None])

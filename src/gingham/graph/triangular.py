@@ -17,7 +17,6 @@ from gingham.graph.axes import (
     swapped,
     window,
 )
-from gingham.graph.calls import Result
 from gingham.graph.contraction import Contraction, full, view
 from gingham.graph.control import Scan
 from gingham.graph.dtypes import Array
@@ -70,7 +69,7 @@ class SolveTriangular(Stacked):
         outer = Contraction((*a.shape, b.shape[-1]), a.shape, (*batch, i, j), factors)
         row, column = positions(a.shape[-1], -2), positions(a.shape[-1])
         is_read = row >= column if self.is_lower else row <= column
-        return (-outer(by_b, Result(0, b.type)(node))).where(is_read, 0), by_b
+        return (-outer(by_b, *self.results_of(node))).where(is_read, 0), by_b
 
 
 def _by_blocks(a: Node, b: Node, block: int) -> Node:
