@@ -183,3 +183,20 @@ def test_one_program_serves_any_number_of_rows(rounds):
             x[:, ::128] = 127
             np.testing.assert_array_equal(product(x), x @ ((NIBBLES - 8.0) * SCALES[REGULAR]))
     assert record.compiles == 2
+
+
+@pytest.mark.skipif("dot_pair" not in machine.host().dots, reason="only for x86 without VNNI")
+@pytest.mark.parametrize(
+    ("least", "most", "op"),
+    [(-64, 64, "dot_u7"), (-128, 0, "dot_u7"), (-64, 65, "dot_pair"), (-128, 127, "dot_pair")],
+)
+def test_narrow_weights_take_the_quicker_instructions(least, most, op, monkeypatch, capsys):
+    """Rows and columns at the extremes would saturate them, were the weights any wider."""
+    x, w = codes((7, 301), "uint8"), codes((250, 301)).T.clip(least, most)
+    held, zero = gingham.tensor(w), np.uint8(3)
+    result, log = schedules(
+        lambda x: quantized.integer_matmul(x, held, x[0, 0] + zero), x, monkeypatch, capsys
+    )
+    np.testing.assert_array_equal(result, (x.astype("i8") - zero) @ w)
+    assert re.findall(r"dot_\w+", log) == [op]
+    assert "(250,) over (301,)" not in log  # the columns' sums are made once

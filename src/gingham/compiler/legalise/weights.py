@@ -6,17 +6,19 @@ the GEMM's rows, so programs for different batch sizes and lengths share one cop
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gingham.compiler.kernel.builder import reindexed
-from gingham.compiler.kernel.ir import Kernel
+from gingham.compiler.kernel.ir import Kernel, Load
 from gingham.compiler.legalise import packing
-from gingham.compiler.plan.launches import Pass, each_launch
+from gingham.compiler.legalise.split_k import split_epilogue
+from gingham.compiler.plan.launches import Pass, bind, each_launch
 from gingham.compiler.plan.prologue import stable_buffers
-from gingham.compiler.plan.steps import Launch, Plan, Step, is_flat
+from gingham.compiler.plan.steps import Launch, Plan, Slot, Step, is_flat
 from gingham.compiler.target import Target
 from gingham.graph.affine import Affine
+from gingham.graph.sizes import has_sizes
 
 
 def pack_activations(plan: Plan, target: Target) -> Plan:
@@ -26,7 +28,30 @@ def pack_activations(plan: Plan, target: Target) -> Plan:
 
 def pack_weights(plan: Plan, target: Target) -> Plan:
     """`pack_operands`, with no regard for the cost of copying weights."""
-    return _by_weights(plan, target, {None: packing.pack_operands} | _FOR_WEIGHTS)
+    return _by_weights(_with_sums_apart(plan), target, {None: packing.pack_operands} | _FOR_WEIGHTS)
+
+
+def _with_sums_apart(plan: Plan) -> Plan:
+    """A reduction of weights alone loses an epilogue that would keep it out of the prologue."""
+    stable = stable_buffers(plan)
+
+    def block(steps: Sequence[Step]) -> Iterator[Step]:
+        for step in steps:
+            if not (is_flat(step) and step.flat.serial and step.flat.reductions):
+                yield step
+                continue
+            kernel, slots = step.flat, dict[Hashable, Slot](enumerate(step.slots))
+            summed = [kernel.code[n] for n in kernel.needed_for(kernel.terms)]
+            inner, every = (
+                [slots[x.buffer].buffer in stable for x in loads if isinstance(x, Load)]
+                for loads in (summed, kernel.loads)
+            )
+            if inner and all(inner) and not all(every) and not has_sizes(kernel):
+                yield from [bind(x, slots, step.origin) for x in split_epilogue(kernel, slots)]
+            else:
+                yield step
+
+    return plan.rewritten(block) if stable else plan
 
 
 def _by_weights(plan: Plan, target: Target, passes: Mapping[int | None, Pass]) -> Plan:

@@ -154,23 +154,28 @@ def _dot(f: Text, op: str, a: Register, b: Register, total: Register) -> Registe
     """A packed dot product, by the instructions of the processors whose `dots` name it."""
     width, so_far = total.width, (total.type, total.name)
     octets, halves = f"<{4 * width} x i8>", f"<{2 * width} x i16>"
-    parts = halves if op == "dot_pair" else octets
-    x = parts, f.let(f"bitcast {a} to {parts}")
-    if op == "dot_pair":
-        low, pairs = f"<{width} x i16>", f"<{2 * width} x i8>"
-        narrow = f.let(f"bitcast {low} {f.let(f'trunc {b} to {low}')} to {pairs}")
-        y = parts, f.let(f"zext {pairs} {narrow} to {parts}")
-    else:
-        y = parts, f.let(f"bitcast {b} to {parts}")
+
+    def seen_as(parts: str, x: Register | str) -> tuple[str, str]:
+        return parts, f.let(f"bitcast {x} to {parts}")
+
     if op == "dot_i8":
         name = f"llvm.aarch64.neon.sdot.v{width}i32.v{4 * width}i8"
-        return total._replace(name=f.call(total.type, name, so_far, x, y))
-    if op == "dot_u8":
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * width}"
-        return total._replace(name=f.call(total.type, name, so_far, y, x))
-    if op == "dot_u7":  # the sums of pairs would saturate with an eighth bit
-        x = halves, f.call(halves, f"llvm.x86.{_PMADDUBSW[width]}", y, x)
+        operands = seen_as(octets, a), seen_as(octets, b)
+        return total._replace(name=f.call(total.type, name, so_far, *operands))
+    if op == "dot_u8":  # LLVM 22 wants bytes, and upgrades the words that earlier ones want
+        name, operands = (
+            f"llvm.x86.avx512.vpdpbusd.{32 * width}",
+            ((b.type, b.name), (a.type, a.name)),
+        )
+        return total._replace(name=f.call(total.type, name, so_far, *operands))
+    if op == "dot_u7":  # larger codes would saturate the sums of pairs
+        name = f"llvm.x86.{_PMADDUBSW[width]}"
+        x = halves, f.call(halves, name, seen_as(octets, b), seen_as(octets, a))
         y = halves, "splat (i16 1)"
+    else:
+        low = f"<{width} x i16>"
+        pairs = seen_as(f"<{2 * width} x i8>", f"{low} {f.let(f'trunc {b} to {low}')}")
+        x, y = seen_as(halves, a), (halves, f.let(f"zext {' '.join(pairs)} to {halves}"))
     products = f.call(total.type, f"llvm.x86.{_PMADDWD[width]}", x, y)
     return total._replace(name=f.let(f"add {total}, {products}"))
 

@@ -11,8 +11,9 @@ and for the same reason the codes can be shifted to the sign that the instructio
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,9 +25,10 @@ from gingham.graph import dtypes
 from gingham.graph.affine import Affine, each_index
 from gingham.graph.composite import Composite
 from gingham.graph.contraction import broadcast, view
+from gingham.graph.control import Cond
 from gingham.graph.dtypes import FLOAT16, FLOAT32, INT32, UINT8
 from gingham.graph.movement import Reshape
-from gingham.graph.node import Constant, Node, Type
+from gingham.graph.node import Constant, Graph, Input, Node, Type, number
 from gingham.graph.quantized import (
     INT8,
     IntegerProduct,
@@ -36,6 +38,9 @@ from gingham.graph.quantized import (
     resized,
     round_to_int8,
 )
+
+LARGEST_NARROW_CODE = 128  # two such times -128 still fit in 16 bits
+_NARROW = Format("dot_u7", 8, INT32)
 
 
 def expand(op: Composite, inputs: Sequence[Node], machine: Machine) -> Sequence[Node] | None:
@@ -51,17 +56,26 @@ def expand(op: Composite, inputs: Sequence[Node], machine: Machine) -> Sequence[
     return None
 
 
+class _Packed(NamedTuple):
+    """Weights as words of (panels, groups, words, columns of a panel)."""
+
+    words: Node
+    format: Format
+    shift: Node  # an int32 that has been added to each code
+    is_narrow: Node | None = None  # if true, the words are in the format `_NARROW` instead
+
+
 def _integer_product(a: Node, b: Node, machine: Machine) -> Node:
-    form = _integer_format(8, machine)
-    a_shift, b_shift = -128 * (a.dtype == UINT8), _shift(b, form)
-    signed = (a.astype(INT32) + a_shift).astype(INT8) if a_shift else a
-    total = _multiply(in_groups(signed, a.shape[1]), b, form, machine, {})
-    if b_shift:
-        total -= reduce_last(signed.astype(INT32)) * b_shift
-    if a_shift:
+    weights = _packed(b, a.shape[1], _integer_format(8, machine), machine)
+    signed = (a.astype(INT32) - 128).astype(INT8) if a.dtype == UINT8 else a
+    total = _multiply(in_groups(signed, a.shape[1]), weights, {})
+    total = resized(total, (a.shape[0], b.shape[1]))
+    if not _is_always(weights.shift, 0):
+        total -= reduce_last(signed.astype(INT32)) * weights.shift
+    if a.dtype == UINT8:
         column, term = each_index(2)
         by_column = reduce_last(view(b, b.shape[::-1], (term, column)).astype(INT32))
-        total -= Reshape((b.shape[1],))(by_column) * a_shift
+        total += Reshape((b.shape[1],))(by_column) * 128
     return total
 
 
@@ -72,6 +86,7 @@ def _weight_only_product(op: WeightOnlyProduct, inputs: Sequence[Node], machine:
     if op.rounds_activations:
         x, tables["steps"] = round_to_int8(x)
         form = _integer_format(op.bits, machine) if machine.dots else form
+    weights = _packed(codes, op.group, form, machine)
 
     def in_panels(table: Node) -> Node:
         whole = broadcast(table, (x.shape[1], codes.shape[1]))
@@ -79,11 +94,12 @@ def _weight_only_product(op: WeightOnlyProduct, inputs: Sequence[Node], machine:
 
     if not _is_always(scales, 1):
         tables["scales"] = in_panels(scales)
-    if (shift := _shift(codes, form)) or not _is_always(zeros, 0):
+    if not (_is_always(weights.shift, 0) and _is_always(zeros, 0)):
         sums = reduce_last(x.astype(INT32) if op.rounds_activations else x).astype(FLOAT32)
-        tables["sums"] = sums * -(zeros + shift) if zeros.size == 1 else sums
-        tables |= {} if zeros.size == 1 else {"offsets": in_panels(-(zeros + shift))}
-    return _multiply(x, codes, form, machine, tables)
+        offsets = -(zeros + weights.shift.astype(FLOAT32))
+        tables["sums"] = sums * offsets if zeros.size == 1 else sums
+        tables |= {} if zeros.size == 1 else {"offsets": in_panels(offsets)}
+    return resized(_multiply(x, weights, tables), (x.shape[0], codes.shape[1]))
 
 
 def _integer_format(bits: int, machine: Machine) -> Format:
@@ -95,39 +111,60 @@ def _is_always(x: Node, value: int) -> bool:
     return isinstance(x.op, Constant) and bool(np.all(x.op.evaluate() == value))
 
 
-def _shift(codes: Node, form: Format) -> int:
-    """What is added to each code, to store it with or without a sign."""
-    if dtypes.is_float(codes.dtype):
-        return 0
-    return ((codes.dtype == INT8) - form.is_signed) << (form.bits - 1)
+def _multiply(x: Node, weights: _Packed, tables: Mapping[str, Node]) -> Node:
+    """The routine's result in whole panels, for `x` of (rows, groups, group)."""
+    (rows, groups, _), (panels, _, count, width) = x.shape, weights.words.shape
+    is_exact = weights.format.op != "mad" and not tables
+    result = Type((rows, panels * width), INT32 if is_exact else FLOAT32)
+
+    def product(form: Format, x: Node, *others: Node) -> Node:
+        activations = resized(
+            x.astype(form.activations), (rows, groups, count * weights.format.depth)
+        )
+        operands, names = (activations, *others), ("activations", "weights", *tables)
+        routine = QuantizedGemm(tuple(y.type for y in operands), (result,), names, form)
+        return routine.unpack(*operands)[0]
+
+    operands = x, weights.words, *tables.values()
+    if not weights.is_narrow:
+        return product(weights.format, *operands)
+    inputs = tuple(Input(y.type)() for y in operands)
+    arms = [Graph(inputs, (product(form, *inputs),)) for form in (_NARROW, weights.format)]
+    return Cond(*arms).unpack(weights.is_narrow, *operands)[0]
 
 
-def _multiply(
-    x: Node, codes: Node, form: Format, machine: Machine, tables: dict[str, Node]
-) -> Node:
-    """The routine's result, for `x` of (rows, groups, group) and codes of (depth, columns)."""
-    (rows, groups, group), columns = x.shape, codes.shape[1]
-    words = ceil_div(group, form.depth)
-    activations = resized(x.astype(form.activations), (rows, groups, words * form.depth))
+def _packed(codes: Node, group: int, form: Format, machine: Machine) -> _Packed:
+    """The codes, shifted to the sign that the format wants, and packed.
+
+    Before VNNI, x86 is quickest with codes that span seven bits, so quantizers often keep to that.
+    Stable weights are packed for those instructions if they turn out to be so narrow.
+    """
+    groups, columns = ceil_div(codes.shape[0], group), codes.shape[1]
     grouped = Reshape((groups, group, columns))(resized(codes, (groups * group, columns)))
-    weights = _packed(grouped, form, machine)
-    operands = {"activations": activations, "weights": weights} | tables
-    is_exact = form.op != "mad" and not tables
-    result = Type((rows, weights.shape[0] * weights.shape[-1]), INT32 if is_exact else FLOAT32)
-    types = tuple(y.type for y in operands.values())
-    (total,) = QuantizedGemm(types, (result,), tuple(operands), form).unpack(*operands.values())
-    return resized(total, (rows, columns))
-
-
-def _packed(codes: Node, form: Format, machine: Machine) -> Node:
-    """Codes of (groups, group, columns) as words of (panels, groups, words, columns of a panel)."""
-    parts = [_panels(codes, form.depth, term, machine) for term in range(form.depth)]
     if dtypes.is_float(codes.dtype):
-        return parts[0]
-    shift, mask = _shift(codes, form), (1 << form.bits) - 1
-    if form.depth == 1:
-        return (parts[0].astype(INT32) + shift).astype(form.word)
-    fields = [((x.astype(INT32) + shift) & mask) << form.place(n) for n, x in enumerate(parts)]
+        return _Packed(_panels(grouped, 1, 0, machine), form, number(0, INT32))
+    shift = number(((codes.dtype == INT8) - form.is_signed) << (form.bits - 1), INT32)
+    if form.op != "dot_pair" or not is_weight(codes):
+        return _Packed(_words(grouped, shift, form, machine), form, shift)
+
+    flat = Reshape((codes.size,))(codes.astype(INT32))
+    least, most = (Reshape(())(reduce_last(flat, how)) for how in ("min", "max"))
+    is_narrow = most - least <= LARGEST_NARROW_CODE
+    shift = (-least).where(is_narrow, shift)
+    quads = ceil_div(group, _NARROW.depth)
+    pairs = _words(resized(grouped, (groups, quads * _NARROW.depth, columns)), shift, form, machine)
+    panel, g, quad, column, half = each_index(5)
+    joined = view(
+        pairs, (*pairs.shape[:2], quads, pairs.shape[3], 2), (panel, g, quad * 2 + half, column)
+    )
+    return _Packed(Reshape(pairs.shape)(joined).where(is_narrow, pairs), form, shift, is_narrow)
+
+
+def _words(codes: Node, shift: Node, form: Format, machine: Machine) -> Node:
+    terms = [
+        _panels(codes, form.depth, n, machine).astype(INT32) + shift for n in range(form.depth)
+    ]
+    fields = [(x & (1 << form.bits) - 1) << form.place(n) for n, x in enumerate(terms)]
     return reduce(operator.or_, fields).astype(form.word)
 
 

@@ -94,10 +94,10 @@ class QuantizedGemm(CpuRoutine):
 
     @cached_property
     def buffers(self) -> dict[Hashable, DType]:
-        """Integer activations are read a word at a time."""
+        """The activations and the weights are read a word at a time."""
         found = [x.dtype for x in (*self.operands, *self.outputs)]
         found[0] = FLOAT32 if self.format.op == "mad" else INT32
-        found[1] = dtypes.unsigned(BFLOAT16) if found[1] == BFLOAT16 else found[1]
+        found[1] = dtypes.unsigned(BFLOAT16) if found[1] == BFLOAT16 else self.format.word
         return dict(enumerate(found))
 
     def schedule(self, machine: Machine) -> Scheduled:
@@ -110,7 +110,8 @@ class _Writer:
         self.format, self.machine, self.lanes = routine.format, machine, machine.lanes
         self.memory = dict(zip((*routine.names, "result"), map(Pointer, code.buffers), strict=True))
         self.rows = routine.operands[0].shape[0]
-        self.panels, self.groups, self.words, self.nr = routine.operands[1].shape
+        self.panels, self.groups, _, self.nr = routine.operands[1].shape
+        self.words = routine.operands[0].shape[2] // self.format.depth
         self.row_words = self.groups * self.words * self.format.pieces  # of the activations
         free = machine.spare_registers - PANEL_VECTORS - self.format.temporaries
         self.mr = min(MOST_ROWS, free // PANEL_VECTORS)
