@@ -48,6 +48,14 @@ def put_rows(
     return dispatch.apply(Scatter(how, int(unique)), *operands).reshape(x.shape)
 
 
+def rows_inside(coordinates: Sequence[Tensor], shape: Shape) -> Tensor:
+    """The row numbers of these coordinates, and -1 where one is out of range."""
+    rows = row_numbers(coordinates, shape)
+    for index, size in zip(coordinates, shape, strict=True):
+        rows = where(is_inside(index, size), rows, -1)
+    return rows
+
+
 @fused
 def scatter_update(x: Any, indices: Any, updates: Any, reduction: str | None = None) -> Tensor:
     """A copy of `x` with `updates` written at `indices`, or combined with what is there.
@@ -69,10 +77,7 @@ def scatter_update(x: Any, indices: Any, updates: Any, reduction: str | None = N
         raise ValueError(f"scatter: indices of shape {places.shape} do not fit {value.shape}.")
     sizes = value.shape[: places.shape[-1]]
     at = list(map(from_the_front, unstack(places, axis=-1), sizes))
-    rows = row_numbers(at, sizes)
-    for index, size in zip(at, sizes, strict=True):
-        rows = where(is_inside(index, size), rows, -1)
-    return put_rows(value, len(sizes), rows, updates, reduction)
+    return put_rows(value, len(sizes), rows_inside(at, sizes), updates, reduction)
 
 
 @fused
