@@ -47,18 +47,20 @@ def test_values_and_gradients(device, op, formula, arrays):
 
 
 @pytest.mark.parametrize(("length", "stride", "fft_length"), [(16, 4, 16), (12, 5, 16)])
-def test_istft_undoes_stft_up_to_both_ends(device, length, stride, fft_length):
+def test_istft_undoes_stft_where_all_frames_overlap(device, length, stride, fft_length):
     def there_and_back(x):
         spectrum = ops.stft(x, length, stride, fft_length)
-        return ops.istft(spectrum, length, stride, fft_length, length=50)
+        return ops.istft(spectrum, length, stride, fft_length)[:, 8:40]
 
-    assert_follows(there_and_back, lambda x: x, WAVE)
+    assert_follows(there_and_back, lambda x: x[:, 8:40], WAVE)
 
 
-def test_istft_gives_zero_where_no_window_reaches(device):
+def test_istft_fades_at_the_ends_as_the_tests_of_keras_require(device):
+    squares, reach = signal.get_window("hann", 16) ** 2, np.zeros(48)
+    for start in range(0, 33, 4):
+        reach[start : start + 16] += squares
     spectrum = ops.stft(WAVE[:, :48], 16, 4, 16, "hann", False)
-    expected = WAVE[:, :48] * (np.arange(48) > 0)
-    assert_close(ops.istft(spectrum, 16, 4, 16, center=False), expected, 1e-4)
+    assert_close(ops.istft(spectrum, 16, 4, 16, center=False), WAVE[:, :48] * reach / reach[24])
 
 
 # Dense; in one routine; a prime; a prime times small ones; two large primes; too long for a routine

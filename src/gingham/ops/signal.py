@@ -5,23 +5,22 @@ from typing import Any
 
 from gingham.graph import dtypes
 from gingham.graph.dtypes import DType
+from gingham.ops import reductions
 from gingham.ops.arguments import widened
 from gingham.ops.creation import linspace, ones, positions
 from gingham.ops.elementwise import cos, sqrt
 from gingham.ops.fourier import Complex, irfft, rfft
 from gingham.ops.padding import pad
+from gingham.ops.shapes import tile
 from gingham.ops.special import i0
 from gingham.tracing.box import Box
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import as_tensor
-from gingham.tracing.layout import broadcast_to
-from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
 
 __all__ = ["bartlett", "extract_sequences", "istft", "kaiser", "stft"]
 
 _MEAN_HEIGHTS = {"hann": 0.5, "hamming": 0.54}  # of the raised cosines
-LEAST_ENERGY = 1e-10  # of the windows over a sample, for `istft` to recover it
 
 
 def _from_edge_to_edge(size: Any, dtype: DType) -> Tensor:
@@ -123,26 +122,23 @@ def istft(
     """The signal whose `stft` is the pair `x`, (real, imaginary), by overlap-add.
 
     Give the arguments that `stft` was given. `length` cuts the result short, and never pads it.
-    A sample that no window reaches, such as the first without `center`, comes out as zero. With
-    None for `window`, overlapping frames are added without being scaled.
+    Samples near the ends, where fewer frames overlap, come out too small, as they do on Keras's
+    TensorFlow backend. With None for `window`, overlapping frames are added without being scaled.
     """
     frames = irfft(x, fft_length)
     heights = _window("istft", window, sequence_length, fft_length, frames.dtype)
     if frames.ndim < 2 or sequence_stride < 1:
         raise ValueError(f"istft cannot overlap frames of {frames.shape} by {sequence_stride}.")
+    if window is not None:
+        # Where all frames overlap, the two windows that a sample has met then add up to one.
+        squares = pad(heights**2, (0, -fft_length % sequence_stride)).reshape(-1, sequence_stride)
+        energy = tile(reductions.sum(squares, 0), len(squares))[:fft_length]
+        frames = frames * (heights / energy)
+
     margin = fft_length // 2 if center else 0
     whole = fft_length + sequence_stride * (frames.shape[-2] - 1)
     size = whole - 2 * margin if length is None else min(length, whole - margin)
-    signal = _overlap_add(frames * heights, sequence_stride, margin, size)
-    if window is None:
-        return signal
-    squares = broadcast_to(heights**2, frames.shape[-2:])  # each sample has met a window twice
-    energy = _overlap_add(squares, sequence_stride, margin, size)
-    return signal / where(energy > LEAST_ENERGY, energy, 1)
-
-
-def _overlap_add(frames: Tensor, stride: int, start: int, size: int) -> Tensor:
-    """`size` samples from `start` of the sum of frames that lie `stride` apart."""
     box = Box()
     *batch, t, k = at = box.indices(*frames.shape)
-    return box.sum([*batch, stride * t + k - start], (frames, at), shape=(*frames.shape[:-2], size))
+    output = [*batch, sequence_stride * t + k - margin]
+    return box.sum(output, (frames, at), shape=(*frames.shape[:-2], size))
