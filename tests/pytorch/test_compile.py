@@ -366,7 +366,7 @@ def test_refusals_say_what_to_do():
 
 
 def test_the_code_in_the_manual_runs():
-    page = (ROOT / "docs/pytorch.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/pytorch-compile.md").read_text(encoding="utf-8")
     blocks = re.findall(r"(?s)```python\n(.*?)```", page)
     assert blocks
     exec("\n".join(blocks), {"__name__": __name__})

@@ -16,13 +16,11 @@ from gingham.backends.device import Device, Executable, HostStorage, Storage
 from gingham.graph.dtypes import UINT8, Array
 from gingham.graph.node import Graph, Input, Type
 from gingham.runtime import execute
-from gingham.runtime.templates import Compile
+from gingham.runtime.templates import Compile, weight
 from gingham.support.locks import Lock
 
 SMALLEST_POOLED = 1 << 16  # bytes; the system's allocator keeps smaller blocks at hand
-# Of a cache of programs: how many are compiled, and the host's memory that all may keep.
-CACHED_PROGRAMS, CACHED_BYTES = 1024, 1 << 29
-BYTES_PER_NODE = 500  # roughly
+CACHED_PROGRAMS = 1024  # compiled ones, each of which may serve many shapes
 
 
 class BufferPool:
@@ -77,7 +75,7 @@ class PooledProgram:
         self._executable: Executable = lambda arguments: []
         self._device, self._host_ops = device, set(execute.host_ops(graph))
         self.pool = BufferPool([x.type for x in spares.values()])
-        self.nbytes = BYTES_PER_NODE * (len(graph.inputs) + len(graph.nodes))
+        self.nbytes = weight([*graph.inputs, *graph.nodes])
         if not graph.outputs:
             self._compile = None
 

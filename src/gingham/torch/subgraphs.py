@@ -15,12 +15,12 @@ from gingham.graph import dtypes
 from gingham.graph.movement import Identity
 from gingham.graph.node import Graph, Node, Type, ancestors
 from gingham.runtime import choice, execute
-from gingham.runtime.templates import Compile, Templates
+from gingham.runtime.templates import MOST_BYTES, Compile, Templates
 from gingham.support.locks import Lock
 from gingham.support.sized_cache import SizedCache
 from gingham.torch import residency, saving
 from gingham.torch.adapters import OutputAdapter, adapt_inputs
-from gingham.torch.buffer_pool import CACHED_BYTES, CACHED_PROGRAMS, PooledProgram
+from gingham.torch.buffer_pool import CACHED_PROGRAMS, PooledProgram
 from gingham.torch.interop import as_array
 from gingham.torch.lowering import SEED, Lowering, base_of
 from gingham.torch.sizes import Bindings, Sizes, binder, traced
@@ -65,7 +65,7 @@ class CompiledSubgraph:
         compile = Templates(execute.compile_graph, CACHED_PROGRAMS).executable
         self._specialise = partial(Specialisation, forward, weights, backward, compile)
         self._specialisations: SizedCache[Hashable, Specialisation] = SizedCache(
-            CACHED_BYTES,
+            MOST_BYTES,
             lambda x: x.nbytes,
             "A graph of torch.compile keeps meeting more sizes than it can remember, and lowers "
             "them again. Pad the inputs to fewer shapes.",

@@ -75,9 +75,9 @@ def with_out(info):
     def run(x, *args, **kwargs):
         """Once into tensors with gaps, and once into empty ones that must grow."""
         results = info.op(x, *args, **kwargs)
-        gap = 1 if info.name == "avg_pool3d" else 2  # whose eager kernel leaves such a tensor as is
-        gappy = pytree.tree_map(lambda y: y.new_zeros(*y.shape, gap)[..., -1], results)
+        gappy = pytree.tree_map(lambda y: y.new_zeros(*y.shape, 2)[..., 1], results)
         outs = gappy, pytree.tree_map(lambda y: y.new_empty(0), results)
+        outs = outs[1:] if info.name == "avg_pool3d" else outs  # eager ignores the strides of out
         for out in outs:
             info.op(x, *args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))
         return pytree.tree_map(torch.Tensor.contiguous, outs)

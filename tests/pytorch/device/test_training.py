@@ -1,6 +1,7 @@
 """Training on the device, beside the same steps in eager PyTorch."""
 
 import copy
+import signal
 from functools import partial
 
 import pytest
@@ -266,3 +267,12 @@ def test_a_steady_step_moves_only_its_batch_and_its_loss(strict):
         close(*losses)
     assert set(record.launches) == {strict.id}
     assert (record.bytes_in, record.bytes_out, record.compiles) == (x.nbytes, 4, 0)
+
+
+def test_ctrl_c_waits_for_the_end_of_a_backward_pass():
+    x = torch.ones(2, device="gingham", requires_grad=True)
+    y = x * 3
+    y.register_hook(lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        y.sum().backward()
+    assert x.grad.tolist() == [3, 3]

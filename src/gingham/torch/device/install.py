@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -17,6 +18,7 @@ from gingham.torch.aten import table
 from gingham.torch.decompositions import decompositions
 from gingham.torch.device import (  # noqa: F401  # some only add to the tables of `operators`
     autocast,
+    autograd,
     composites,
     definitions,
     kernels,
@@ -30,6 +32,9 @@ from gingham.torch.device.dispatch import submit
 
 # Composites that PyTorch does better: it makes views of them, or asks only about sizes.
 _LEFT_TO_PYTORCH = ("_unsafe_view", "unsafe_split", "clone", "resize_as", "as_strided", "sym_")
+# Hugging Face's libraries do not ask `torch.accelerator`. Without the first, Trainer moves a model
+# back to the host unasked. Without the second, `model.train()` refuses a device of unknown name.
+_FOR_LIBRARIES = {"ACCELERATE_TORCH_DEVICE": NAME, "USE_HUB_KERNELS": "NO"}
 
 
 @cache
@@ -39,7 +44,7 @@ def install() -> None:
             f"PyTorch has room for one outside device, and {taken!r} has it. Use "
             f'torch.compile(model, backend="{NAME}"), or do not import that package.'
         )
-    _setup_privateuseone_for_python_backend(NAME, module, device_guard=patches.Guard())
+    _setup_privateuseone_for_python_backend(NAME, module, device_guard=autograd.Guard())
     for op, function in _kernels():
         _register(op, function, "PrivateUse1")
     for op, function in composites.KERNELS.items():
@@ -52,9 +57,11 @@ def install() -> None:
         _register(op, function, "AutocastPrivateUse1")
     _library("_").fallback(operators.run, "PrivateUse1")
     _library("_").fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for entry in (operators.run, patches.Guard.type_):
+    for entry in (operators.run, autograd.answers, autograd.run_backward):
         _hide_from_dynamo(entry)
     patches.apply()
+    for variable, value in _FOR_LIBRARIES.items():
+        os.environ.setdefault(variable, value)
     interrupts.outlive_finalisers()
 
 

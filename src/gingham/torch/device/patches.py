@@ -5,9 +5,7 @@ Each leaves the tensors of other devices alone.
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,58 +14,8 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gingham.torch.capture import is_for_device
-from gingham.torch.device import generators, kernels, module, queue, transfers
+from gingham.torch.device import autograd, generators, kernels, module, queue, transfers
 from gingham.torch.device.buffers import DEVICE, NAME
-
-_raise_if_pending = ctypes.PYFUNCTYPE(None)(("PyErr_Occurred", ctypes.pythonapi))
-_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
-
-
-class _Backward(threading.local):
-    depth = 0
-    error: BaseException | None = None
-
-
-_backward = _Backward()
-
-
-class Guard(torch._C._acc.DeviceGuard):
-    """The device guard, which autograd asks for its type around each node.
-
-    It also asks while C++ unwinds from a hook that has raised, where an error would abort the
-    process. So the pending exception is taken here, and raised when the backward pass returns.
-    """
-
-    def type_(self) -> Any:
-        try:
-            _raise_if_pending()
-        except BaseException as error:
-            _backward.error = error
-        return _DEVICE_TYPE
-
-
-def _run_backward(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run a backward pass on this thread, which knows Gingham's device, and then the queue."""
-    creates_graph = args[3] if len(args) > 3 else kwargs.get("create_graph")
-    is_seam = not creates_graph and not _backward.depth
-    waiting = queue.current
-    waiting.precedes_backward |= is_seam
-    _backward.depth += 1
-    try:
-        with torch.autograd.set_multithreading_enabled(False):
-            found = stock(*args, **kwargs)
-    except SystemError:  # C++ has no exception left to report
-        if _backward.error is None:
-            raise
-    finally:
-        _backward.depth -= 1
-        waiting.precedes_backward &= not is_seam
-        error, _backward.error = _backward.error, None
-    if error:
-        raise error
-    if is_seam:
-        queue.end_phase_of_training()
-    return found
 
 
 def _after_step(*_: Any) -> None:
@@ -141,7 +89,7 @@ _ACCELERATOR: dict[str, Callable[..., Any]] = {
 
 
 def apply() -> None:
-    _wrap(torch.autograd, "_engine_run_backward", _run_backward)
+    _wrap(torch.autograd, "_engine_run_backward", autograd.run_backward)
     _wrap(torch.UntypedStorage, "__new__", _new_storage)
     _wrap(torch.UntypedStorage, "clone", _clone_storage)
     _wrap(torch.UntypedStorage, "_write_file", _write_file)

@@ -13,10 +13,10 @@ from gingham.backends.device import Device, Storage
 from gingham.graph import dtypes
 from gingham.graph.node import Graph, Input, Node, Type, ancestors, origin
 from gingham.runtime import execute
-from gingham.runtime.templates import Templates
+from gingham.runtime.templates import MOST_BYTES, Templates
 from gingham.support.sized_cache import SizedCache
 from gingham.torch import residency
-from gingham.torch.buffer_pool import CACHED_BYTES, CACHED_PROGRAMS, PooledProgram
+from gingham.torch.buffer_pool import CACHED_PROGRAMS, PooledProgram
 from gingham.torch.device import numbers as scalars
 from gingham.torch.device.calls import Lowering, Step
 from gingham.torch.device.memory import Memory
@@ -134,7 +134,7 @@ def _lower(
 
 _templates = Templates(execute.compile_graph, CACHED_PROGRAMS)
 _programs: SizedCache[Work, Program] = SizedCache(
-    CACHED_BYTES,
+    MOST_BYTES,
     lambda program: program.nbytes,
     "The gingham device keeps meeting more different steps than it can remember, and lowers them "
     "again. Pad the inputs to fewer shapes.",

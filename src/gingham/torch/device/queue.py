@@ -44,16 +44,16 @@ _LIBRARIES = tuple(f"{Path(str(x.__file__)).parent}{os.sep}" for x in (torch, gi
 class Queue:
     """Ops in order, and the buffers that they use, numbered in the order of first use."""
 
-    def __init__(self, is_recording: bool = False) -> None:
+    def __init__(self, scope: Device | None = None, is_recording: bool = False) -> None:
         self.is_recording = is_recording  # a definition, which is never run by itself
         self.steps: list[tuple[Step, list[Any]]] = []  # each with its numbers
         self.buffers: list[tuple[weakref.ref[Buffer], Type]] = []
         self.stored: dict[int, Storage] = {}  # by slot
         self.seeds: dict[int, int] = {}  # by step
         self.lines: dict[int, tuple[str, int]] = {}  # of the steps that may raise
-        self.scope: Device | None = None
+        self.scope = scope  # the device of the block that the ops were queued in
         self.due, self.uploaded = SHORTEST_CUT, 0
-        self.is_training = False
+        self.is_training = self.has_overwritten = False
         self.precedes_backward = False  # it holds the forward ops of the backward pass now running
         self.token = object()  # for buffers to know it by, without keeping its storages alive
 
@@ -163,17 +163,17 @@ def flush() -> None:
         if queue.is_recording:
             raise UnsupportedError  # what a definition does must not depend on values
         wanted = queue.pending()
-        current = Queue()
-        current.scope = queue.scope
-        if not wanted and not queue.lines:
-            return
         try:
-            _run(queue, wanted)
+            if wanted or queue.lines:
+                _run(queue, wanted)
         except BaseException as error:
-            if current is not queue:
-                for buffer in (x for x in wanted if x.is_pending):
-                    buffer.store(buffer.storage or _Lost(error))
+            if isinstance(error, KeyboardInterrupt) and not queue.has_overwritten:
+                raise  # the queue stays, and can run later
+            for buffer in (x for x in wanted if x.is_pending):
+                buffer.store(buffer.storage or _Lost(error))
+            current = Queue(queue.scope)
             raise
+        current = Queue(queue.scope)
         while _unchecked and (
             len(_unchecked) > MOST_UNCHECKED or not _unchecked[0][0].passed.owner
         ):
@@ -181,7 +181,7 @@ def flush() -> None:
 
 
 def _run(queue: Queue, wanted: Sequence[Buffer]) -> None:
-    global current, latest_device
+    global latest_device
     steps, given = zip(*queue.steps, strict=True)
     numbers = list(itertools.chain.from_iterable(given))
     stored, types = queue.stored, tuple([contents for _, contents in queue.buffers])
@@ -189,16 +189,13 @@ def _run(queue: Queue, wanted: Sequence[Buffer]) -> None:
     device = latest_device = queue.scope or next(owners, None) or choice.default()
     slots = tuple([x.slot for x in wanted])
     work = Work(device, steps, tuple(map(len, given)), types, tuple(stored), slots)
-    try:
-        with torch._C.DisableTorchFunction():
-            program = program_for(work, numbers, partial(_weights, queue))
-    except KeyboardInterrupt:  # nothing has run, so nothing need be lost
-        current = queue
-        raise
+    with torch._C.DisableTorchFunction():
+        program = program_for(work, numbers, partial(_weights, queue))
     home = None if device.shares_host_memory else device
     for slot, storage in stored.items():
         if storage.owner is not home or type(storage) is _Lost:
             stored[slot] = _moved(storage, queue.buffers[slot], device)
+    queue.has_overwritten = not stored.keys().isdisjoint(slots)
     results, checks = program(stored, numbers, queue.seeds)
     for buffer, storage in zip(wanted, results, strict=False):
         buffer.store(storage)
