@@ -28,12 +28,17 @@ class Value:
     """A tensor of PyTorch's logical `shape`, held as `physical`, whose axes are in `order`."""
 
     def __init__(self, physical: Tensor, order: Iterable[int] | None = None) -> None:
-        given = list(range(physical.ndim) if order is None else order)
-        self.shape: Shape = tuple(physical.shape[given.index(n)] for n in range(physical.ndim))
+        given = None if order is None else list(order)
         self.ndim, self.size, self.dtype = physical.ndim, physical.size, physical.dtype
+        if given is None or given == sorted(given):
+            self.shape: Shape = physical.shape
+            self.order: Order = tuple(range(self.ndim))
+            self.physical: Tensor = physical
+            return
+        self.shape = tuple(physical.shape[given.index(n)] for n in range(self.ndim))
         # An axis of size one stays in its own place, so that equal layouts have equal orders.
         long = (axis for axis in given if self.shape[axis] != 1)
-        self.order: Order = tuple(n if s == 1 else next(long) for n, s in enumerate(self.shape))
+        self.order = tuple(n if s == 1 else next(long) for n, s in enumerate(self.shape))
         self.physical = _reshaped(physical, self.to_physical(self.shape))
 
     def to_physical(self, by_axis: Sequence[T]) -> list[T]:
@@ -81,9 +86,13 @@ class Value:
 
     def permute(self, axes: Sequence[int]) -> Value:
         old = [axis % self.ndim for axis in axes]
+        if old == sorted(old):
+            return self
         return Value(self.physical, [old.index(axis) for axis in self.order])
 
     def expand(self, shape: Sequence[int]) -> Value:
+        if tuple(shape) == self.shape:
+            return self
         x = self.view((1,) * (len(shape) - self.ndim) + self.shape)
         return x.with_physical(ops.broadcast_to(x.physical, x.to_physical(shape)))
 
@@ -91,6 +100,8 @@ class Value:
         """This value reshaped. It keeps its order, unless that separates axes to be merged."""
         if tuple(shape) == self.shape:
             return self
+        if list(self.order) == sorted(self.order):
+            return Value(self.physical.reshape(shape))
         if math.prod(shape) != self.size or not self.size:
             return Value(self.logical.reshape(shape))
         long = [axis for axis in self.order if self.shape[axis] != 1]

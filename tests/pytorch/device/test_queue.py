@@ -35,7 +35,7 @@ def test_numbers_and_offsets_that_change_are_data(lowered):
     assert len(lowered) == 2
 
 
-def test_numbers_that_were_equal_may_part():
+def test_numbers_that_were_equal_may_part(cpu):
     x = torch.ones(7).to(D)
     for a, b in (1.0, 1.0), (2.0, 2.0), (3.0, 3.0), (4.0, 5.0), (0.0, 6.0), (torch.inf, 1.0):
         assert ((x * a)[0] - (x * b)[1]).item() == a - b

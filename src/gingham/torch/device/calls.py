@@ -16,14 +16,14 @@ from torch._ops import OpOverload
 from gingham import ops
 from gingham.graph import dtypes
 from gingham.graph.dtypes import Array, DType, Shape
-from gingham.graph.node import Constant, Type
+from gingham.graph.node import Constant, Graph, Type
 from gingham.torch.aten import table
 from gingham.torch.device.buffers import Geometry, geometry_of
 from gingham.torch.device.memory import Memory
 from gingham.torch.device.numbers import History, Number, Reference, Variable
 from gingham.torch.interop import DTYPES, Layout
 from gingham.torch.lowering import SEED
-from gingham.torch.values import Value
+from gingham.torch.values import Order, Value
 from gingham.tracing import dispatch
 from gingham.tracing.tensor import Tensor
 from gingham.tracing.trace import Trace, closing, suspended
@@ -56,7 +56,7 @@ class Lowering:
     """The `table.Context` of queued ops."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+        self.trace = trace
         self.checks: list[tuple[Tensor, Exception, int]] = []  # each with its step
         self.seeds: dict[int, Tensor] = {}  # by step
         self.shape: Shape = ()
@@ -68,7 +68,7 @@ class Lowering:
 
     def fresh_seed(self) -> Tensor:
         if self.step not in self.seeds:
-            self.seeds[self.step], self._draws = self._trace.parameter(SEED), 0
+            self.seeds[self.step], self._draws = self.trace.parameter(SEED), 0
             return self.seeds[self.step]
         self._draws += 1
         return self.seeds[self.step] + np.array([0, self._draws], np.uint32)
@@ -90,6 +90,7 @@ class Call:
         self.returns: Any = None  # what the op returns, with an `Operand` for each tensor
         self.is_random = self.may_raise = False
         self.histories: dict[int, History] = {}  # of its numbers
+        self._kept: tuple[Any, Graph, list[Order]] | None = None
 
     def compute(self, lowering: Lowering, values: list[Value], numbers: Numbers) -> list[Value]:
         """The new values of the written operands, followed by the results."""
@@ -101,11 +102,25 @@ class Call:
         """Apply the call to `memory`. `numbers` are the operands' offsets, and then its own."""
         count = len(self.operands)
         places = list(zip(slots, self.operands, numbers, strict=False))
-        found = self.compute(lowering, [memory.read(*x) for x in places], numbers[count:])
+        values, own = [memory.read(*x) for x in places], numbers[count:]
+        is_plain = not (self.is_random or self.may_raise or Variable in map(type, own))
+        found = (self._inlined if is_plain else self.compute)(lowering, values, own)
         targets = [places[n] for n in self.written]
         targets += [(slot, y, 0) for slot, y in zip(slots[count:], self.results, strict=True)]
         for target, value in zip(targets, found, strict=True):
             memory.write(*target, value)
+
+    def _inlined(self, lowering: Lowering, values: list[Value], numbers: Numbers) -> list[Value]:
+        """As `compute`, from a kept graph. Most of a step's calls are the same at a new length."""
+        trace, key = lowering.trace, ([x.order for x in values], numbers)
+        if not self._kept or self._kept[0] != key:
+            inputs = [x.with_physical(trace.parameter(x.physical.type)) for x in values]
+            results = self.compute(lowering, inputs, numbers)
+            ends = (tuple(trace.node(x.physical) for x in xs) for xs in (inputs, results))
+            self._kept = key, Graph(*ends), [y.order for y in results]
+        _, graph, orders = self._kept
+        nodes = graph.inline([trace.node(x.physical) for x in values])
+        return list(map(Value, map(trace.wrap, nodes), orders))
 
 
 class RowCall(Call):

@@ -141,22 +141,34 @@ def _below_autograd() -> Iterator[None]:
         yield
 
 
-def _call_for(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | Handler:
-    tensors: list[Tensor] = []
-    numbers: list[Any] = []
+class _Template:
+    """An op's arguments with an `Operand` for each tensor, and a `Reference` for what may vary.
 
-    def marked(name: str, x: Any) -> Any:
+    A recursive closure would do, but its cycle would keep the tensors alive, and so computed.
+    """
+
+    def __init__(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._operator = operator
+        self.tensors: list[Tensor] = []
+        self.numbers: list[Any] = []
+        positional = list(map(self._marked, operator.names, args))
+        self.arguments = positional, {name: self._marked(name, x) for name, x in kwargs.items()}
+
+    def _marked(self, name: str, x: Any) -> Any:
         if type(x) in (list, tuple):
-            return [marked(name, y) for y in x]
+            return [self._marked(name, y) for y in x]
         if isinstance(x, Tensor):
-            tensors.append(x)
-            return Operand(len(tensors) - 1)
-        if type(x) in (int, float, Reference) and _may_vary(operator, name, x):
-            numbers.append(x.example if type(x) is Reference else x)
-            return Reference(len(numbers) - 1, numbers[-1])
+            self.tensors.append(x)
+            return Operand(len(self.tensors) - 1)
+        if type(x) in (int, float, Reference) and _may_vary(self._operator, name, x):
+            self.numbers.append(x.example if type(x) is Reference else x)
+            return Reference(len(self.numbers) - 1, self.numbers[-1])
         return x
 
-    arguments = list(map(marked, operator.names, args)), {n: marked(n, kwargs[n]) for n in kwargs}
+
+def _call_for(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | Handler:
+    template = _Template(operator, args, kwargs)
+    arguments, tensors, numbers = template.arguments, template.tensors, template.numbers
     if _numbers_for_tensors(operator.op, args):
         return _with_operands_on_device
     if any(x.dtype not in DTYPES for x in tensors):
