@@ -99,10 +99,12 @@ class Contraction(Primitive):
         full = [extent if i in reduced else 1 for i, extent in enumerate(self.extents)]
         if any(max(view.shape[i] for view in views) < full[i] for i in reduced):
             views[0] = np.broadcast_to(views[0], np.broadcast_shapes(views[0].shape, tuple(full)))
+        if len(views) == 1 and not reduced:
+            return views[0]  # as a sum of one term, -0.0 would lose its sign
         if len(views) == 1:
             dtype = views[0].dtype
             # NumPy sums pairwise only along the last axis; the oracle must not drift on others.
-            exact = dtypes.FLOAT64 if reduced and dtypes.is_float(dtype) else dtype
+            exact = dtypes.FLOAT64 if dtypes.is_float(dtype) else dtype
             return np.asarray(self._ufunc.reduce(views[0], reduced, exact, keepdims=True), dtype)
         a, b = ([i for i, size in enumerate(view.shape) if size > 1] for view in views)
         kept = sorted({*a, *b} - {*reduced})
