@@ -194,6 +194,13 @@ def with_side_file(tmp_path):
     return save
 
 
+def test_the_file_may_be_overwritten_once_it_is_loaded(tmp_path):
+    onnx.save(dense(), path := tmp_path / "m.onnx")
+    session, x = InferenceSession(path), floats(2, 4)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert_close(session.run(["y"], {"x": x}), [x @ W])
+
+
 def test_side_files(with_side_file):
     x, path = floats(2, 4), with_side_file()
     assert_close(InferenceSession(path).run(["y"], {"x": x}), [x @ W])

@@ -11,12 +11,9 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from gingham.graph.dtypes import Array
@@ -50,8 +47,8 @@ class _Scope:
 class Reader:
     """Reads one model, and later the bodies of those functions that depend on their inputs."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._weights, self._ids = Weights(path), itertools.count(NOTHING + 1)
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self._ids = weights, itertools.count(NOTHING + 1)
         self._constants: dict[Id, Array] = {}
         self._replaceable: set[Id] = set()  # initializers that a feed may stand in for
         self._functions: dict[functions.Key, FunctionProto] = {}
@@ -70,7 +67,7 @@ class Reader:
         functions.check_limits(proto.graph, self._functions)
         with np.errstate(all="ignore"):
             graph = self._graph(proto.graph, _Scope(opsets), has_defaults=proto.ir_version >= 4)
-        self._functions = {}
+        self._functions, self._weights = {}, Weights()  # so that the file is let go
         self._refuse_if_lacking()
         patterns.lay_out_kernels(graph, self._constants)
         for unread in self._constants.keys() - {*graph.last_reader, *graph.inputs}:
@@ -288,24 +285,3 @@ def _names_read(node: NodeProto) -> set[str]:
         own.update(y for inner in graph.node for y in inner.output)
         names |= {y.name for y in graph.output}.union(*map(_names_read, graph.node)) - own
     return names
-
-
-def parse(source: Path | bytes) -> ModelProto:
-    """The protobuf in a file or in bytes, without its side files."""
-    what = "These bytes are" if isinstance(source, bytes) else f"{source} is"
-    if not isinstance(source, bytes) and source.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
-        raise ModelError(f"{what} over 2 GiB, which no ONNX model is. Its side files may be.")
-    data = source if isinstance(source, bytes) else source.read_bytes()
-    proto = ModelProto()
-    try:
-        proto.ParseFromString(data)
-    except DecodeError:
-        proto.Clear()
-    if not proto.graph.output or not proto.opset_import:
-        if data.startswith(b"version https://git-lfs"):
-            raise ModelError(f"{what} only a Git LFS pointer. Fetch the model with `git lfs pull`.")
-        raise ModelError(
-            f"{what} not an ONNX model, or one that is damaged, cut short or nested more than "
-            f"{functions.DEEPEST} deep. Download or export it again."
-        )
-    return proto

@@ -11,13 +11,14 @@ from typing import Any
 from onnx import ModelProto
 
 from gingham.backends.device import Device
+from gingham.onnx import parsing, reading
 from gingham.onnx import providers as devices
-from gingham.onnx import reading
 from gingham.onnx.binding import IOBinding, OrtValue, to_host
 from gingham.onnx.options import RunOptions, SessionOptions
 from gingham.onnx.signature import NodeArg, describe
 from gingham.onnx.stages import Runner
 from gingham.onnx.values import Value
+from gingham.onnx.weights import Weights
 from gingham.runtime import choice
 
 
@@ -53,17 +54,11 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **ignored: Any,
     ) -> None:
-        path = Path(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
-        if isinstance(path_or_bytes, ModelProto):
-            proto = path_or_bytes
-        elif path or isinstance(path_or_bytes, bytes | bytearray | memoryview):
-            proto = reading.parse(path or bytes(path_or_bytes))  # type: ignore[arg-type]
-        else:
-            raise TypeError(f"A model is a path or bytes, not a {type(path_or_bytes).__name__}.")
+        proto, weights = _opened(path_or_bytes)
         lacking = set[str]()
         inputs = [describe(x, lacking) for x in proto.graph.input]
         self._outputs = [describe(y, lacking) for y in proto.graph.output]
-        self._graph = reading.Reader(path).model(proto, lacking)
+        self._graph = reading.Reader(weights).model(proto, lacking)
         self._inputs = {x.name: (x, id) for x, id in zip(inputs, self._graph.inputs, strict=True)}
         self._required = {
             x.name for x, id in self._inputs.values() if id not in self._graph.constants
@@ -172,6 +167,19 @@ class InferenceSession:
 
     def disable_fallback(self) -> None:
         """Needless here: a session never moves to another device by itself."""
+
+
+def _opened(model: Any) -> tuple[ModelProto, Weights]:
+    if isinstance(model, ModelProto):
+        return model, Weights()
+    if isinstance(model, bytes | bytearray | memoryview):
+        path, contents = None, memoryview(model)
+    elif isinstance(model, str | os.PathLike):
+        path = Path(model)
+        contents = parsing.mapped(path)
+    else:
+        raise TypeError(f"A model is a path or bytes, not a {type(model).__name__}.")
+    return parsing.parse(contents, str(path or "What was given")), Weights(path, contents)
 
 
 def _check_names(what: str, names: Iterable[str], known: Mapping[str, Any]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from gingham.backends.device import HostStorage
 from gingham.graph.dtypes import Array
 from gingham.graph.node import Type
 from gingham.onnx.errors import ModelError
+from gingham.onnx.parsing import ITSELF, mapped
 from gingham.onnx.values import SUB_BYTE, dtype_of
 from gingham.ops.creation import MOST_POSITIONS
 
@@ -20,9 +20,9 @@ from gingham.ops.creation import MOST_POSITIONS
 class Weights:
     """Reads tensors. Side files are mapped, not copied, and must lie in the model's folder."""
 
-    def __init__(self, model: Path | None) -> None:
+    def __init__(self, model: Path | None = None, contents: memoryview | None = None) -> None:
         self._model = model
-        self._mapped: dict[str, Array] = {}
+        self._mapped = {} if contents is None else {ITSELF: np.frombuffer(contents, np.uint8)}
 
     def read(self, proto: TensorProto) -> Array:
         """The tensor as an array, which must not be written to."""
@@ -51,9 +51,9 @@ class Weights:
 
     def _external(self, proto: TensorProto, contents: Type) -> Array:
         entries = {entry.key: entry.value for entry in proto.external_data}
-        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        location, offset = entries.get("location", "?"), int(entries.get("offset", 0))
         if location not in self._mapped:
-            self._mapped[location] = _map(self._side_file(location))
+            self._mapped[location] = np.frombuffer(mapped(self._side_file(location)), np.uint8)
         whole = self._mapped[location]
         is_packed = contents.dtype in SUB_BYTE
         length = int(entries.get("length", len(whole) - offset if is_packed else contents.nbytes))
@@ -67,7 +67,8 @@ class Weights:
             packed = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=raw.tobytes())
             return numpy_helper.to_array(packed)
         array = raw.view(contents.dtype).reshape(contents.shape)
-        return array if array.flags.aligned else aligned(array)
+        # The model itself may be overwritten while a session lives, as by the next export.
+        return array if array.flags.aligned and location != ITSELF else aligned(array)
 
     def _side_file(self, location: str) -> Path:
         if self._model is None:
@@ -101,10 +102,3 @@ def _shape(name: str, proto: TensorProto | SparseTensorProto) -> tuple[int, ...]
             f"{MOST_POSITIONS:,} elements."
         )
     return shape
-
-
-def _map(path: Path) -> Array:
-    if not path.stat().st_size:
-        return np.empty(0, np.uint8)
-    with path.open("rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
