@@ -147,6 +147,11 @@ FUNCTIONS = {
     "functions": lambda x: [ops.expm1(x / 50), ops.log1p(x * x / 50), ops.arctan2(x, x[:, :1])],
     "rounding": lambda x: [ops.trunc(x * 3), ops.round(x), ops.sign(x), x % 0.7, ops.erfc(x)],
     "windows": lambda x: ops.extract_sequences(ops.swapaxes(x, 1, 2), 3, 2),
+    "bins": lambda x: [
+        ops.digitize(x, [-1.0, 0, 1]),
+        ops.searchsorted([0.0, 1], ops.round(x)),
+        ops.signbit(x * 0),
+    ],
     "scan": running_total,
     "while": halved,
     "cond": lambda x: ops.cond(ops.sum(x) > 0, lambda: x * 2, lambda: ops.flip(x, 1)),
@@ -237,6 +242,7 @@ def test_sampling_stays_random(tmp_path):
         (lambda x: x * 2 if x.shape[1] > 200 else -x, "other ops when a free size changes"),
         (lambda x: x * np.arange(x.shape[1], dtype="f4"), "NumPy makes a table"),
         (lambda x: x * np.log(x.shape[1]), "not understood"),
+        (lambda x: ops.average_pool(x[..., None], 2, 4, "same"), "stride beyond its window"),
         (lambda x: ops.det(x[:, :2, None] * x[:, None, :2]), "no op for det"),
     ],
 )

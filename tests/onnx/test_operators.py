@@ -130,6 +130,29 @@ CASES = [
     ),
     case(ORT + "BiasGelu", floats(2, 8), floats(8)),
     case(ORT + "FastGelu", floats(2, 8), floats(8)),
+    case(
+        ORT + "FusedConv",
+        floats(1, 2, 4, 4),
+        floats(3, 2, 3, 3),
+        floats(3),
+        activation="Clip",
+        activation_params=[0.0, 2.0],
+    ),
+    case(
+        ORT + "FusedConv",
+        floats(1, 2, 4, 4),
+        floats(3, 2, 1, 1),
+        activation="HardSigmoid",
+        activation_params=[0.3, 0.4],
+    ),
+    case(
+        ORT + "FusedGemm",
+        floats(2, 3),
+        floats(3, 4),
+        floats(4),
+        activation="LeakyRelu",
+        activation_alpha=0.3,
+    ),
     case(ORT + "QuickGelu", floats(2, 8)),
     case(ORT + "FusedMatMul", floats(2, 4, 3), floats(2, 5, 4), transA=1, transB=1, alpha=0.5),
     case(ORT + "RotaryEmbedding", floats(2, 3, 32), i8([[0, 1, 2], [7, 8, 9]]), *ANGLES),
@@ -234,6 +257,25 @@ CASES = [
     case(ORT + "QGemm", octets(3, 7), *QUANTIZED, octets(5, 7), *QUANTIZED, i4(range(5)), transB=1),
     case(ORT + "QLinearAdd", octets(9), *QUANTIZED, octets(9), *QUANTIZED, f4(0.07), u1(100)),
     case(ORT + "QLinearMul", octets(9), *QUANTIZED, octets(9), *QUANTIZED, f4(0.17), u1(100)),
+    case(
+        ORT + "QLinearAveragePool",
+        octets(1, 2, 5, 5),
+        *QUANTIZED,
+        f4(0.031),
+        u1(100),
+        kernel_shape=[3, 3],
+        pads=[1] * 4,
+    ),
+    case(
+        ORT + "QLinearWhere",
+        floats(9) > 0,
+        octets(9),
+        *QUANTIZED,
+        octets(9),
+        *QUANTIZED,
+        f4(0.07),
+        u1(100),
+    ),
     case(ORT + "QLinearSigmoid", octets(9), *QUANTIZED, f4(1 / 256), u1(0)),
     case(ORT + "QLinearLeakyRelu", octets(9), *QUANTIZED, f4(0.07), u1(100), alpha=0.13),
     case(ORT + "QLinearSoftmax", octets(2, 5), *QUANTIZED, f4(1 / 256), u1(0), opset_=13),
@@ -255,6 +297,17 @@ CASES = [
 def test_beside_onnx_runtime(op, inputs, options, device):
     model, feed = one_node(op, inputs, **options)
     assert_agrees(model, feed, tolerance=2e-5)
+
+
+def test_a_quantized_lstm():
+    """ONNX Runtime rounds the activations too, which moves its outputs a little."""
+    weights = octets(2, 3, 16), octets(2, 4, 16), floats(2, 32), None, None, None, None
+    tables = scales(2, 16) / 10, np.full((2, 16), 128, u1), scales(2) / 10, u1([120, 130])
+    options = {"outputs": 3, "direction": "bidirectional", "hidden_size": 4}
+    model, feed = one_node(
+        ORT + "DynamicQuantizeLSTM", [floats(5, 2, 3), *weights, *tables], **options
+    )
+    assert_agrees(model, feed, tolerance=0.01)
 
 
 def test_draws_differ_by_run_by_node_and_by_pass(device):

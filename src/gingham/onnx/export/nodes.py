@@ -15,7 +15,15 @@ from gingham.graph.calls import Call, HostCall, Result
 from gingham.graph.contraction import Contraction, Iota
 from gingham.graph.control import Cond, Scan, While
 from gingham.graph.dtypes import Array, DType
-from gingham.graph.movement import Assemble, Gather, Reshape, Scatter, concatenation, placed
+from gingham.graph.movement import (
+    Assemble,
+    Bitcast,
+    Gather,
+    Reshape,
+    Scatter,
+    concatenation,
+    placed,
+)
 from gingham.graph.node import Cast, Constant, Elementwise, Graph, Node
 from gingham.onnx.export.contractions import Points, write_contraction
 from gingham.onnx.export.scalars import Named
@@ -186,6 +194,8 @@ class Walk:
                 graph = self._body([op.body for op in ops], count, inputs[count:], dtypes.INT64)
                 carried = write.several("Loop", ["", *inputs[:count]], count - 1, body=graph)
                 return [write.constant(False), *carried]
+            case Bitcast():
+                raise ExportError("ONNX cannot look at the bits of a float, as ordering them does")
         what = node.op.name if isinstance(node.op, HostCall) else type(node.op).__name__
         raise ExportError(f"ONNX has no op for {what}")
 

@@ -53,6 +53,12 @@ class Standard(Call):
             spaces = {x.pop("same_for") for x in others}
             del attributes["same_for"]
             if len(spaces) > 1:
+                axes = zip(attributes["strides"], attributes["kernel_shape"], strict=True)
+                if self.name != "Conv" and any(step > taps for step, taps in axes):
+                    # ONNX Runtime would pad by a negative amount, and shift the windows.
+                    raise ExportError(
+                        '"same" pooling has a stride beyond its window on a free size'
+                    )
                 for each in attributes, *others:
                     del each["pads"]
                     each["auto_pad"] = "SAME_UPPER"

@@ -7,6 +7,7 @@ from gingham.onnx.operators import (
     convolution,
     dynamic,
     elementwise,
+    fused,
     indexing,
     normalization,
     quantized,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +13,7 @@ from gingham.graph import dtypes
 from gingham.graph.dtypes import DType
 from gingham.onnx.errors import UnsupportedError
 from gingham.onnx.graphs import Context
-from gingham.onnx.operators import convolution, elementwise, normalization
+from gingham.onnx.operators import convolution, elementwise, normalization, recurrent
 from gingham.onnx.operators.convolution import Sizes
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.table import MICROSOFT, lowers
@@ -311,6 +311,82 @@ def quantized_global_average_pool(
 ) -> Tensor:
     space = range(1, x.ndim - 1) if channels_last else range(2, x.ndim)
     return _requantized(ops.mean(dequantize(x, x_scale, x_zero), space, True), scale, zero, x)
+
+
+@lowers("QLinearAveragePool", domain=MICROSOFT)
+def quantized_average_pool(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    kernel_shape: Sizes,
+    strides: Sizes = (),
+    pads: Sizes = (),
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+) -> Tensor:
+    y = convolution.average_pool(
+        dequantize(x, x_scale, x_zero),
+        kernel_shape=kernel_shape,
+        strides=strides,
+        pads=pads,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+    )
+    return _requantized(y, scale, zero, x)
+
+
+@lowers("QLinearWhere", domain=MICROSOFT)
+def quantized_where(condition: Tensor, *operands: Tensor) -> Tensor:
+    a, b, (scale, zero) = dequantize(*operands[:3]), dequantize(*operands[3:6]), operands[6:]
+    return _requantized(ops.where(condition, a, b), scale, zero, zero)
+
+
+@lowers("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantized_lstm(
+    x: Tensor,
+    weights: Tensor,
+    inner: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    hidden: Tensor | None,
+    memory: Tensor | None,
+    peepholes: Tensor | None,
+    weight_scale: Tensor,
+    weight_zero: Tensor,
+    inner_scale: Tensor,
+    inner_zero: Tensor,
+    *,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    input_forget: int = 0,
+    clip: float | None = None,
+    activations: Sequence[str] = (),
+) -> tuple[Tensor, ...]:
+    """The weights are dequantized, and the activations stay as floats."""
+
+    def restored(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        scale, zero = (y.reshape(len(codes), 1, -1) for y in (scale, zero.astype(dtypes.FLOAT32)))
+        return ops.swapaxes((codes.astype(dtypes.FLOAT32) - zero) * scale, 1, 2)
+
+    kernels = restored(weights, weight_scale, weight_zero), restored(inner, inner_scale, inner_zero)
+    return recurrent.lstm(
+        x,
+        *kernels,
+        bias,
+        lengths,
+        hidden,
+        memory,
+        peepholes,
+        direction=direction,
+        input_forget=input_forget,
+        clip=clip,
+        activations=activations,
+    )
 
 
 @lowers("QLinearConcat", domain=MICROSOFT)

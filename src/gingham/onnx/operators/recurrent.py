@@ -35,13 +35,14 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "thresholdedrelu": elementwise.thresholded_relu,
     "hardsigmoid": elementwise.hard_sigmoid,
     "elu": elementwise.elu,
+    "hardswish": ops.nn.hard_silu,
     "affine": _affine,
     "scaledtanh": _scaled_tanh,
 }
 _REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-def _activations(
+def named_activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[Activation]:
     """The named functions. Each takes the next alpha and beta, if it has any use for them."""
@@ -116,7 +117,7 @@ def rnn(
         return [f[0](_clipped(x + state[0] @ kernels[d], clip))]
 
     kernels = [r.T for r in recurrent]
-    functions = _activations(
+    functions = named_activations(
         activations or ["Tanh"] * len(weights), activation_alpha, activation_beta
     )
     units = recurrent.shape[2]
@@ -160,7 +161,7 @@ def gru(
         return [keep * h + (1 - keep) * f[1](_clipped(x[:, 2 * units :] + recalled, clip))]
 
     names = activations or ["Sigmoid", "Tanh"] * len(weights)
-    functions = _activations(names, activation_alpha, activation_beta)
+    functions = named_activations(names, activation_alpha, activation_beta)
     return _run(cell, x, weights, outer, lengths, [hidden], units, functions, direction, layout)
 
 
@@ -201,7 +202,7 @@ def lstm(
         return [gate(1, c) * f[2](c), c]
 
     names = activations or ["Sigmoid", "Tanh", "Tanh"] * len(weights)
-    functions = _activations(names, activation_alpha, activation_beta)
+    functions = named_activations(names, activation_alpha, activation_beta)
     initial = [hidden, memory]
     return _run(
         cell, x, weights, _summed(bias), lengths, initial, units, functions, direction, layout

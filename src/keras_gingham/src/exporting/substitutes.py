@@ -214,6 +214,23 @@ def _sorted(part: int, y: Tensor, x: Any, axis: int | None = -1) -> Tensor:
     return standard.top_k(value, value.shape[axis], axis, largest=False)[part]
 
 
+def _searchsorted(y: Tensor, sorted_sequence: Any, values: Any, side: str = "left") -> Tensor:
+    edges, x = convert_to_tensor(sorted_sequence), convert_to_tensor(values)[..., None]
+    return ops.sum(~(edges >= x) if side == "left" else ~(edges > x), -1).astype(y.dtype)
+
+
+def _digitize(y: Tensor, x: Any, bins: Any) -> Tensor:
+    edges, value = convert_to_tensor(bins), convert_to_tensor(x)[..., None]
+    return ops.sum(ops.where(edges[0] <= edges[-1], ~(edges > value), edges > value), -1).astype(
+        y.dtype
+    )
+
+
+def _signbit(y: Tensor, x: Any) -> Tensor:
+    value = convert_to_tensor(x, dtypes.FLOAT32)
+    return ops.logical_or(value < 0, 1 / value < 0)
+
+
 def _top_k(y: Any, x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> Any:
     return standard.top_k(convert_to_tensor(x), k, -1, largest=True)
 
@@ -378,7 +395,10 @@ _SUBSTITUTES: dict[Any, dict[str, Op]] = {
         "argsort": partial(_sorted, 1),
         "clip": _clip,
         "cumsum": _cumsum,
+        "digitize": _digitize,
         "mean": _mean,
+        "searchsorted": _searchsorted,
+        "signbit": _signbit,
         "sort": partial(_sorted, 0),
         "take": _take,
     },
