@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
 from gingham.backends.device import DeviceError
-from gingham.torch import leftovers, partitioning, recurrent, versions
+from gingham.torch import leftovers, partitioning, versions
 from gingham.torch.decompositions import decompositions
 from gingham.torch.sizes import traced
 from gingham.torch.subgraphs import CompiledSubgraph, Subgraph
@@ -40,7 +40,6 @@ def backend(
     if is_for_device(module):
         return partial(_unwatched, module.forward)
     with versions.naming_untested_release():
-        _keep_recurrent_layers_whole(module)
         return aot_autograd(**Compilers().hooks())(module, example_inputs)
 
 
@@ -53,15 +52,6 @@ def is_for_device(module: fx.GraphModule) -> bool:
 def _unwatched(run: Callable[..., Any], *arguments: Any) -> Any:
     with leftovers.unwatched():
         return run(*arguments)
-
-
-def _keep_recurrent_layers_whole(module: fx.GraphModule) -> None:
-    """Turn each recurrent layer into our scan. PyTorch would unroll it, for each length."""
-    for kind in recurrent.KINDS:
-        for node in module.graph.find_nodes(op="call_function", target=getattr(torch, kind)):
-            if isinstance(node.args[3], bool):  # a packed sequence has one more tensor before that
-                node.target, node.args = recurrent.layers, (kind, *node.args)
-                module.recompile()
 
 
 def _save_random_draws(joint: fx.GraphModule) -> None:

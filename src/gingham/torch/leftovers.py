@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import (
 
 from gingham import activity
 from gingham.runtime import choice, execute
+from gingham.torch import recurrent
 
 _LAYERS = re.compile(r"mm$|conv|attention|transformer|rnn|embedding|_norm$|softmax|pool")
 
@@ -77,7 +78,7 @@ def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        with config.patch(allow_rnn=True), _watching():
+        with config.patch(allow_rnn=True), recurrent.kept_whole(), _watching():
             return function(*args, **kwargs)
 
     return run

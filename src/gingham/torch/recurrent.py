@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,10 +16,39 @@ from gingham.torch.aten.recurrent import BACKWARD, FORWARD
 
 KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
+_is_kept_whole = ContextVar("is_kept_whole", default=False)
+
 
 def as_composite(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Run an op by PyTorch's own composition of other ops, though we have a kernel for it."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@contextmanager
+def kept_whole() -> Iterator[None]:
+    """A block in which PyTorch traces a recurrent layer as our op.
+
+    It would unroll the layer, and so fix its length: Dynamo would give up after eight lengths.
+    """
+    _replace_decompositions()
+    token = _is_kept_whole.set(True)
+    try:
+        yield
+    finally:
+        _is_kept_whole.reset(token)
+
+
+@cache
+def _replace_decompositions() -> None:
+    """These kernels run only while PyTorch traces. Other backends still get its own."""
+
+    def choose(kind: str, unrolled: Callable[..., Any], *arguments: Any) -> Any:
+        return layers(kind, *arguments) if _is_kept_whole.get() else unrolled(*arguments)
+
+    for kind in KINDS:
+        op = getattr(torch.ops.aten, kind).input
+        op.py_kernels |= {key: partial(choose, kind, x) for key, x in op.py_kernels.items()}
+        op._dispatch_cache.clear()
 
 
 def layers(kind: str, x: Tensor, start: Any, weights: Sequence[Tensor], *options: Any) -> Any:

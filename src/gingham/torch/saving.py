@@ -14,7 +14,7 @@ from gingham.compiler.kernel.materialise import choose_materialised
 from gingham.compiler.passes.accumulation import merge_terms
 from gingham.compiler.passes.normalise import normalise
 from gingham.compiler.passes.padding import frame_padded
-from gingham.compiler.passes.simplify import simplify
+from gingham.compiler.passes.simplify import fold_constants, simplify
 from gingham.graph.calls import Result
 from gingham.graph.node import Constant, Graph, Node, ancestors
 
@@ -55,6 +55,5 @@ def split(
     needed = [x for x in dict.fromkeys(read) if x in early]
     kept = [x for x in needed if x in unchanging]
     saved = [x for x in needed if x not in unchanging]
-    return SplitStep(
-        Graph(forward.inputs, (*results, *saved)), Graph((*saved, *kept, *tangents), late), kept
-    )
+    backward = fold_constants(Graph((*saved, *kept, *tangents), late))  # on inputs of its own
+    return SplitStep(Graph(forward.inputs, (*results, *saved)), backward, kept)

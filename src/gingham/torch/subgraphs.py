@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import fx
@@ -14,15 +15,15 @@ from gingham.backends.device import Device, Storage
 from gingham.graph import dtypes
 from gingham.graph.movement import Identity
 from gingham.graph.node import Graph, Node, Type, ancestors
-from gingham.runtime import choice, execute
-from gingham.runtime.templates import MOST_BYTES, Compile, Templates
+from gingham.runtime import choice
+from gingham.runtime.templates import MOST_BYTES, Families, weight
 from gingham.support.locks import Lock
 from gingham.support.sized_cache import SizedCache
-from gingham.torch import residency, saving
-from gingham.torch.adapters import OutputAdapter, adapt_inputs
-from gingham.torch.buffer_pool import CACHED_PROGRAMS, PooledProgram
+from gingham.torch.adapters import InputAdapter, OutputAdapter, adapt_inputs
+from gingham.torch.buffer_pool import CACHED_PROGRAMS, BufferPool
 from gingham.torch.interop import as_array
 from gingham.torch.lowering import SEED, Lowering, base_of
+from gingham.torch.passes import Passes, Roles, compile_passes
 from gingham.torch.sizes import Bindings, Sizes, binder, traced
 from gingham.torch.values import Value
 from gingham.tracing import dispatch
@@ -51,19 +52,33 @@ class Backward(NamedTuple):
     recomputes: bool  # the user asked for activation checkpoints
 
 
+class Saved(NamedTuple):
+    """What a forward pass leaves for its backward one."""
+
+    passes: Passes
+    storages: list[Storage]
+
+
+_static: WeakSet[Families[Passes]] = WeakSet()  # those of the subgraphs that have no sizes
+
+
 class CompiledSubgraph:
     """A callable subgraph, with a cache of its specialisations."""
 
     def __init__(
         self, forward: Subgraph, weights: Collection[fx.Node], backward: Backward | None = None
     ) -> None:
-        self._latest: Specialisation | None = None
+        self._pools: Sequence[BufferPool] = ()
         self._bind = binder(forward.inputs)
         examples = map(traced, forward.inputs)
         self._numbers = [n for n, x in enumerate(examples) if not isinstance(x, torch.Tensor)]
-        # Specialisations that differ only in their numbers or sizes share machine code.
-        compile = Templates(execute.compile_graph, CACHED_PROGRAMS).executable
-        self._specialise = partial(Specialisation, forward, weights, backward, compile)
+        # Dynamo leaves a size open once it has changed, so a static graph may show its first value.
+        self._families = Families[Passes](
+            CACHED_PROGRAMS, relatives=_static if self._numbers else ()
+        )
+        if not self._numbers:
+            _static.add(self._families)
+        self._specialise = partial(Specialisation, forward, weights, backward, self._families)
         self._specialisations: SizedCache[Hashable, Specialisation] = SizedCache(
             MOST_BYTES,
             lambda x: x.nbytes,
@@ -81,9 +96,10 @@ class CompiledSubgraph:
             if (found := self._specialisations.get(key)) is None:
                 found = self._specialise(device, bindings, *numbers)
                 self._specialisations.put(key, found)
-        if self._latest and self._latest is not found:
-            self._latest.free_spare_memory()
-        self._latest = found
+        if (pools := found.pools) != self._pools:  # only one program keeps spare memory
+            for pool in self._pools:
+                pool.clear()
+            self._pools = pools
         return found
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
@@ -101,13 +117,12 @@ class Specialisation:
         forward: Subgraph,
         weights: Collection[fx.Node],
         backward: Backward | None,
-        compile: Compile,
+        families: Families[Passes],
         device: Device,
         bindings: Bindings,
         *numbers: Any,
     ) -> None:
-        self.device, self._compile = device, compile
-        self._backward = PooledProgram(Graph((), ()), device, compile)
+        self.device = device
         with suspended(), Trace(reused=True) as trace:
             seed = trace.parameter(SEED)
             lowering = Lowering(Sizes(bindings), seed)
@@ -121,27 +136,29 @@ class Specialisation:
             checks = (
                 [trace.node(ops.stack([x for x, _ in lowering.checks]))] if self._errors else []
             )
-            graph = Graph((*adapters, trace.node(seed)), (*self._outputs.results, *checks))
-            self._first_saved = len(graph.outputs)
-            kept: list[Node] = []
-            if backward:
-                stay = {base_of(x) for x in backward.saved.values()}
-                unchanging = {
-                    x for x, adapter in adapters.items() if inputs[adapter.position] in stay
-                }
-                graph, kept = self._add_backward(graph, backward, unchanging, lowering, trace)
-        used = {*ancestors(graph.outputs), *kept}
-        order = {x: n for n, x in enumerate(x for x in graph.inputs if x in used)}
-        self._inputs = [adapters[x] for x in order if x in adapters]
-        self._is_random = graph.inputs[-1] in used
-        self._kept = [order[x] for x in kept]
-        self._forward = PooledProgram(Graph(tuple(order), graph.outputs), device, compile)
-        self.nbytes = self._forward.nbytes + self._backward.nbytes
+            results = (*self._outputs.results, *checks)
+            tangents = self._lower_backward(backward, lowering, trace) if backward else {}
+            outputs = (*results, *(self._gradients.results if backward else ()))
+            used = set(ancestors(outputs))
+            given = [x for x in (*adapters, trace.node(seed)) if x in used]
+        self._inputs = [adapters[x] for x in given if x in adapters]
+        self._tangents = {x: adapter for x, adapter in tangents.items() if x in used}
+        self._is_random = len(given) > len(self._inputs)
+        stay = {base_of(x) for x in backward.saved.values()} if backward else set()
+        unchanging = [n for n, x in enumerate(self._inputs) if inputs[x.position] in stay]
+        step = Graph((*given, *self._tangents), outputs)
+        roles = Roles(len(given), len(results), frozenset(unchanging))
+        make = partial(compile_passes, device, roles, len(step.inputs))
+        self._passes, self.nbytes = families.serve(step, device, roles, make), weight(step.nodes)
 
-    def _add_backward(
-        self, graph: Graph, pass_: Backward, unchanging: set[Node], lowering: Lowering, trace: Trace
-    ) -> tuple[Graph, list[Node]]:
-        """Lower the backward pass. Returns the new forward graph, and the inputs to keep."""
+    @property
+    def pools(self) -> Sequence[BufferPool]:
+        return self._passes.program.pools
+
+    def _lower_backward(
+        self, pass_: Backward, lowering: Lowering, trace: Trace
+    ) -> dict[Node, InputAdapter]:
+        """Lower the backward pass, and return the adapters of its tangents."""
         for node, source in pass_.saved.items():
             value = lowering.values[source]
             if pass_.recomputes and isinstance(value, Value):
@@ -153,37 +170,25 @@ class Specialisation:
         tangents = adapt_inputs(inputs, (), lowering, trace)
         lowering.run(pass_.subgraph.nodes)
         self._gradients = OutputAdapter(pass_.subgraph.outputs, inputs, lowering, trace)
-        used = set(ancestors(self._gradients.results))
-        self._tangents = {x: adapter for x, adapter in tangents.items() if x in used}
-        is_compiled = self.device is not choice.REFERENCE
-        split = saving.split(
-            graph, list(self._tangents), self._gradients.results, unchanging, is_compiled
-        )
-        self._backward = PooledProgram(split.backward, self.device, self._compile)
-        return split.forward, split.kept
+        return tangents
 
-    def forward(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Storage]]:
+    def forward(self, arguments: Sequence[Any]) -> tuple[list[Any], Saved]:
         """Run the forward pass. Returns its outputs, and the saved state for `backward`."""
         storages = [adapter.send(arguments, self.device) for adapter in self._inputs]
         if self._is_random:
             words = torch.randint(1 << 32, SEED.shape, device="cpu")
             storages.append(self.device.upload(as_array(words).astype(SEED.dtype)))
-        results = self._forward(storages)
-        residency.keep_on_device(results[self._first_saved :])
+        passes = self._passes()
+        results, saved = passes.forward(storages)
         count = len(self._outputs.results)
         if self._errors:
             passed = results[count].read(Type((len(self._errors),), dtypes.BOOL))
             if not passed.all():
                 error = self._errors[int(passed.argmin())]
                 raise type(error)(*error.args)
-        saved = [*results[self._first_saved :], *[storages[n] for n in self._kept]]
-        return self._outputs.deliver(arguments, results[:count]), saved
+        return self._outputs.deliver(arguments, results[:count]), Saved(passes, saved)
 
-    def free_spare_memory(self) -> None:
-        self._forward.pool.clear()
-        self._backward.pool.clear()
-
-    def backward(self, saved: Sequence[Storage], arguments: Sequence[Any]) -> list[Any]:
+    def backward(self, saved: Saved, arguments: Sequence[Any]) -> list[Any]:
         """Run the backward pass on the state that `forward` saved. Returns the gradients."""
         tangents = [adapter.send(arguments, self.device) for adapter in self._tangents.values()]
-        return self._gradients.deliver(arguments, self._backward([*saved, *tangents]))
+        return self._gradients.deliver(arguments, saved.passes.backward(saved.storages, tangents))

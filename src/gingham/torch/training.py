@@ -17,10 +17,9 @@ from torch import fx
 from torch._guards import detect_fake_mode
 
 from gingham.backends import interrupts
-from gingham.backends.device import Storage
 from gingham.torch.lowering import base_of
 from gingham.torch.sizes import traced
-from gingham.torch.subgraphs import Backward, CompiledSubgraph, Specialisation, Subgraph
+from gingham.torch.subgraphs import Backward, CompiledSubgraph, Saved, Specialisation, Subgraph
 
 
 class TrainingStep:
@@ -49,7 +48,7 @@ class TrainingStep:
         positions = {x: n for n, x in enumerate(first.inputs)}
         self._stand_ins = [(positions.get(base_of(x)), traced(x)) for x in for_backward]
         self._numbers = itertools.count()
-        self._saved_states: dict[int, tuple[Specialisation, list[Storage]]] = {}
+        self._saved_states: dict[int, tuple[Specialisation, Saved]] = {}
         _add_handle(forward, results, backward, self._handle_at)
         interrupts.outlive_finalisers()
 

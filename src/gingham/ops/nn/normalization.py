@@ -41,11 +41,12 @@ def moments(
     wide = widened(value)
     over = axes_of("moments", axes, wide.ndim)
     sample = wide
-    # Neither the axes nor a length of one depend on the sizes, so all shapes share a program.
+    # The batch is cut if it can be, and no axis to length one, so that all sizes share a program.
     thinned = [axis for axis in over if wide.shape[axis] > 1][:2]
+    thinned = thinned[:1] if thinned and wide.shape[thinned[0]] >= _PILOT_SHARE // 2 else thinned
     for axis in thinned:
         share = _PILOT_SHARE if len(thinned) == 1 else math.isqrt(_PILOT_SHARE)
-        least = min(wide.shape[axis], _SHORTEST_PILOT) if len(thinned) == 1 else 2
+        least = min(wide.shape[axis], _SHORTEST_PILOT) if len(over) == 1 else 2
         sample = cut(sample, axis, 0, max(least, -(-wide.shape[axis] // share)))
     pilot = stop_gradient(_mean(sample, over))
     pilot = where(isfinite(pilot), pilot, 0)  # or an infinite mean would come out as NaN

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from gingham import ops
-from gingham.backends.device import Device, Storage
+from gingham.backends.device import Device, Executable, Storage
 from gingham.graph import dtypes
 from gingham.graph.node import Graph, Input, Node, Type, ancestors, origin
-from gingham.runtime import execute
-from gingham.runtime.templates import MOST_BYTES, Templates
+from gingham.runtime.templates import MOST_BYTES, Bind, Families, weight, with_tables
 from gingham.support.sized_cache import SizedCache
 from gingham.torch import residency
-from gingham.torch.buffer_pool import CACHED_PROGRAMS, PooledProgram
+from gingham.torch.buffer_pool import CACHED_PROGRAMS, BufferPool, PooledProgram
 from gingham.torch.device import numbers as scalars
 from gingham.torch.device.calls import Lowering, Step
 from gingham.torch.device.memory import Memory
@@ -86,9 +86,9 @@ class Program:
         places = {slot: n for n, slot in enumerate(self._slots)}
         donations = {n: places[slot] for n, slot in enumerate(work.wanted) if slot in places}
         graph = Graph(tuple(inputs), outputs)
-        self._run = PooledProgram(graph, work.device, _templates.executable, donations)
-        self._run.prepare()
-        self.nbytes = self._run.nbytes
+        make = partial(_compile, work.device, donations)
+        self._served = _families.serve(graph, work.device, tuple(donations.items()), make)
+        self.nbytes = weight([*graph.inputs, *graph.nodes])
 
     def __call__(
         self, stored: dict[int, Storage], numbers: Sequence[Number], seeds: dict[int, int]
@@ -100,11 +100,12 @@ class Program:
         arguments += [
             device.upload(np.array(divmod(seeds[step], 1 << 32), np.uint32)) for step in self._seeds
         ]
-        if self not in _latest:
+        run, pool = self._served()
+        if pool not in _latest:
             if len(_latest) == PROGRAMS_WITH_SPARE_MEMORY:
-                _latest.popleft()._run.pool.clear()
-            _latest.append(self)
-        results = self._run(arguments)
+                _latest.popleft().clear()
+            _latest.append(pool)
+        results = run(arguments)
         if not device.shares_host_memory:
             residency.keep_on_device([results[n] for n in self._large])
         return results, Checks(results[-1], self._errors) if self._errors else None
@@ -132,14 +133,21 @@ def _lower(
         origin.set(outer)
 
 
-_templates = Templates(execute.compile_graph, CACHED_PROGRAMS)
+def _compile(
+    device: Device, donations: Mapping[int, int], graph: Graph, is_sized: bool
+) -> Bind[tuple[Executable, BufferPool]]:
+    program = PooledProgram(graph, device, is_sized, donations)
+    return lambda value, tables: (with_tables(program.bound(value)(), tables), program.pool)
+
+
+_families = Families[tuple[Executable, BufferPool]](CACHED_PROGRAMS)
 _programs: SizedCache[Work, Program] = SizedCache(
     MOST_BYTES,
     lambda program: program.nbytes,
     "The gingham device keeps meeting more different steps than it can remember, and lowers them "
     "again. Pad the inputs to fewer shapes.",
 )
-_latest: deque[Program] = deque()
+_latest: deque[BufferPool] = deque()
 
 
 def program_for(work: Work, numbers: list[Number], weights: Callable[[], set[int]]) -> Program:
@@ -160,4 +168,4 @@ def program_for(work: Work, numbers: list[Number], weights: Callable[[], set[int
 
 def free_spare_memory() -> None:
     while _latest:
-        _latest.pop()._run.pool.clear()
+        _latest.pop().clear()
