@@ -119,13 +119,24 @@ def test_graph_breaks_and_control_flow():
         agree(branching, torch.full((3,), 0.5 * sign, requires_grad=True), compiled=compiled)
 
 
-def test_each_batch_size_is_compiled_once():
+def test_batch_sizes_share_two_passes_once_the_size_has_changed():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(16, 2))
     compiled = ours(model)
     compiles = [
         agree(model, torch.randn(n, 3, 4, 4), compiled=compiled).compiles for n in (2, 3, 5, 3, 5)
     ]
-    assert compiles == [2, 2, 2, 0, 0]
+    assert compiles == [2, 2, 0, 0, 0]
+
+
+@pytest.mark.parametrize("kind", ["lstm", "convolution"])
+def test_so_do_more_lengths_than_dynamo_would_compile(kind):
+    layer = nn.LSTM(4, 3) if kind == "lstm" else nn.Conv1d(2, 3, 3, stride=2, padding=1)
+    model = nn.Sequential(layer)
+    compiled = ours(model)
+    shapes = [(n, 2, 4) if kind == "lstm" else (4, 2, n) for n in range(21, 8, -1)]
+    records = [agree(model, torch.randn(x), compiled=compiled) for x in shapes]
+    assert sum(x.compiles for x in records) == 4
+    assert all(x.launches for x in records)
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,14 @@ Outputs get the strides and the aliases that PyTorch traced.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
 from torch._inductor import config as inductor_config
 
-from gingham.backends.device import Device, Storage
+from gingham.backends.device import Device, HostStorage, Storage
 from gingham.graph.dtypes import Shape
 from gingham.graph.node import Input, Node
 from gingham.torch import residency
@@ -92,6 +92,7 @@ class OutputAdapter:
         self._passed = {node: n for n, node in inputs.items() if node in sharers}
         self._computed: dict[fx.Node, Layout] = {}
         self._views: dict[fx.Node, _View] = {}
+        self._overwritten: dict[fx.Node, int] = {}  # the position of an argument
         for y, base in bases.items():
             source = base if base in given or sharers[base] > 1 else y
             part, whole = traced(y), traced(source)
@@ -106,11 +107,28 @@ class OutputAdapter:
             for y, layout in self._computed.items()
         ]
 
+    def overwrite(self, updates: Mapping[fx.Node, InputAdapter]) -> dict[int, InputAdapter]:
+        """Those of the results, by number, that can be written over the inputs that they update.
+
+        Such an output is then the argument itself, which PyTorch does not copy back.
+        """
+        found = {}
+        for n, (y, layout) in enumerate(self._computed.items()):
+            old = updates.get(y)
+            if old and not old.is_frozen and old.position not in self._passed.values():
+                is_alike = (layout.type, layout.strides) == (old.layout.type, old.layout.strides)
+                is_private = all(view.base is not y for view in self._views.values())
+                if is_alike and layout.is_dense and is_private and self._outputs.count(y) == 1:
+                    found[n], self._overwritten[y] = old, old.position
+        return found
+
     def deliver(self, arguments: Sequence[Any], results: Sequence[Storage]) -> list[Any]:
         """The outputs of one call, from its arguments and the engine's results."""
         made = self._numbers | {node: arguments[n] for node, n in self._passed.items()}
         for (y, layout), storage in zip(self._computed.items(), results, strict=True):
-            made[y] = layout.fetch(storage)
+            old = arguments[self._overwritten[y]] if y in self._overwritten else None
+            is_in_place = old is not None and old.data_ptr() == cast(HostStorage, storage).address
+            made[y] = old if is_in_place else layout.fetch(storage)
         for y, view in self._views.items():
             made[y] = view.of(made[view.base])
         return [made[y] if isinstance(y, fx.Node) else y for y in self._outputs]

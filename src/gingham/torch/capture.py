@@ -73,7 +73,7 @@ class Compilers:
         return {
             "decompositions": decompositions(),
             "partition_fn": self._partition,
-            "inference_compiler": lambda module, _: _boxed(_compile_separately(module, _weights())),
+            "inference_compiler": self._inference,
             "fw_compiler": self._forward,
             "bw_compiler": self._backward,
         }
@@ -96,6 +96,9 @@ class Compilers:
             )
         return forward, backward
 
+    def _inference(self, module: fx.GraphModule, _: Any) -> Run:
+        return _boxed(_compile_separately(module, _weights(), _updates(module)))
+
     def _forward(self, module: fx.GraphModule, _: Any) -> Run:
         # We write over nothing that autograd saves. If it thought so, it would refuse retain_graph.
         if (context := TracingContext.try_get()) and context.fw_metadata:
@@ -106,10 +109,12 @@ class Compilers:
         return _boxed(self._step.backward if self._step else _compile_separately(module, ()))
 
 
-def _compile_separately(module: fx.GraphModule, weights: Sequence[int]) -> Run:
+def _compile_separately(
+    module: fx.GraphModule, weights: Sequence[int], updates: Sequence[tuple[fx.Node, fx.Node]] = ()
+) -> Run:
     """Compile one graph by itself, with no saved state shared between forward and backward."""
     _refuse_other_devices(module)
-    graph = Subgraph.whole(module)
+    graph = Subgraph.whole(module)._replace(updates=updates)
     return (
         CompiledSubgraph if partitioning.is_compilable(graph) else partitioning.PartitionedGraph
     )(graph, {graph.inputs[n] for n in weights})
@@ -119,6 +124,18 @@ def _weights() -> Sequence[int]:
     """The positions of the parameters and buffers among the forward graph's inputs."""
     context = TracingContext.try_get()
     return context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
+
+
+def _updates(module: fx.GraphModule) -> list[tuple[fx.Node, fx.Node]]:
+    """Each output that PyTorch will copy into an input, with that input."""
+    context, graph = TracingContext.try_get(), Subgraph.whole(module)
+    inputs = context.fw_metadata.input_info if context and context.fw_metadata else None
+    if inputs is None or any(x.mutates_metadata or x.mutates_storage_metadata for x in inputs):
+        return []
+    described = {x.meta["desc"]: x for x in graph.inputs if x.meta.get("desc")}
+    outputs = zip(graph.outputs, module.graph.output_node().meta.get("desc", ()), strict=False)
+    targets = [(y, getattr(role, "mutated_input", None)) for y, role in outputs]
+    return [(y, described[x]) for y, x in targets if x in described]
 
 
 def _boxed(run: Run) -> Run:

@@ -24,6 +24,7 @@ class Roles(NamedTuple):
     inputs: int
     results: int
     unchanging: frozenset[int]  # the inputs that the backward pass may read again
+    donations: tuple[tuple[int, int], ...]  # results, each with the input that it overwrites
 
 
 class Passes(NamedTuple):
@@ -60,7 +61,8 @@ def compile_passes(
         is_compiled = device is not choice.REFERENCE
         split = saving.split(split.forward, tangents, gradients, unchanging, is_compiled)
     kept = [*map(split.forward.inputs.index, split.kept)]
-    halves = [PooledProgram(x, device, is_sized) for x in (split.forward, split.backward)]
+    forward = PooledProgram(split.forward, device, is_sized, dict(roles.donations))
+    halves = forward, PooledProgram(split.backward, device, is_sized)
 
     def bind(value: Binding, tables: Sequence[Storage]) -> Passes:
         programs = [x.bound(value) for x in halves]

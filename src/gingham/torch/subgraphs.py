@@ -36,6 +36,7 @@ class Subgraph(NamedTuple):
     inputs: Sequence[fx.Node]
     nodes: Sequence[fx.Node]
     outputs: Sequence[Any]  # nodes, or constants such as None
+    updates: Sequence[tuple[fx.Node, fx.Node]] = ()  # outputs, each with the input that it replaces
 
     @staticmethod
     def whole(module: fx.GraphModule) -> Subgraph:
@@ -147,9 +148,18 @@ class Specialisation:
         stay = {base_of(x) for x in backward.saved.values()} if backward else set()
         unchanging = [n for n, x in enumerate(self._inputs) if inputs[x.position] in stay]
         step = Graph((*given, *self._tangents), outputs)
-        roles = Roles(len(given), len(results), frozenset(unchanging))
+        donations = self._donations(forward) if device.shares_host_memory else ()
+        roles = Roles(len(given), len(results), frozenset(unchanging), donations)
         make = partial(compile_passes, device, roles, len(step.inputs))
         self._passes, self.nbytes = families.serve(step, device, roles, make), weight(step.nodes)
+
+    def _donations(self, forward: Subgraph) -> tuple[tuple[int, int], ...]:
+        """The results that are written into PyTorch's own memory, as a cache's new state is."""
+        adapters = {forward.inputs[x.position]: x for x in self._inputs}
+        updates = {y: adapters[x] for y, x in forward.updates if x in adapters}
+        return tuple(
+            (n, self._inputs.index(x)) for n, x in self._outputs.overwrite(updates).items()
+        )
 
     @property
     def pools(self) -> Sequence[BufferPool]:

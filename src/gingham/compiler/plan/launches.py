@@ -105,5 +105,6 @@ def even_run(extent: int, longest: int) -> int:
 
 def whole_runs(extent: int, length: int) -> tuple[int, int]:
     """As `divmod`, except that a remainder that changes with the shape is never zero."""
-    whole = (extent - 1) // length if isinstance(extent % length, Size) else extent // length
+    is_ragged = isinstance(extent, Size) and common_factor(extent) % length
+    whole = (extent - 1) // length if is_ragged else extent // length
     return whole, extent - whole * length

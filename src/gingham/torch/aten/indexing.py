@@ -12,7 +12,7 @@ from gingham.graph import dtypes
 from gingham.graph.scalar import identity
 from gingham.ops import gathering
 from gingham.ops.creation import positions
-from gingham.ops.updates import put_rows
+from gingham.ops.updates import put_rows, rows_inside
 from gingham.torch.aten.table import UnsupportedError, current, lowers
 from gingham.torch.values import Value, pointwise
 from gingham.tracing.tensor import Tensor
@@ -83,7 +83,7 @@ def index_put(x: Value, indices: Indices, part: Value, accumulates: bool) -> Val
         return pointwise(ops.where, mask, pointwise(ops.add, x, new) if accumulates else new, x)
     chosen = _Selection(x, indices, part)
     table, count = x.in_order(chosen.table_order), len(chosen.coordinates)
-    rows = gathering.row_numbers(chosen.coordinates, table.shape[:count])
+    rows = rows_inside(chosen.coordinates, table.shape[:count])
     updates = part.view(part.shape[max(0, part.ndim - len(chosen.shape)) :]).in_order(chosen.order)
     written = put_rows(table, count, rows, updates, "add" if accumulates else None)
     return Value(written, chosen.table_order)
@@ -108,7 +108,7 @@ def scatter(x: Value, axis: int, places: Value, part: Any, how: str | None = Non
     if not places.size:
         return x.logical
     x = x.at_least_1d()
-    rows = gathering.row_numbers(_along(x, axis, places), x.shape)
+    rows = rows_inside(_along(x, axis, places), x.shape)
     if isinstance(part, Value):
         part = part.at_least_1d().logical[tuple(map(slice, rows.shape))]
     return put_rows(x.logical, x.ndim, rows, part, how)

@@ -13,6 +13,8 @@ from gingham.torch.values import Value, common_order, pointwise
 from gingham.tracing.box import Box
 from gingham.tracing.tensor import Tensor
 
+LARGE, SPARSE = 1 << 14, 8  # elements of a tensor, and those for each one that is assigned
+
 
 @lowers("view _unsafe_view squeeze.dim squeeze.dims unsqueeze")
 def view(x: Value, *_: Any) -> Value:
@@ -74,6 +76,10 @@ def slice_scatter(
     if not span:
         return x
     whole, new, place = x.physical, part.in_order(x.order).astype(x.dtype), x.physical_axis(axis)
+    # A small part is written in place. For a larger one, a mask costs little more, and fuses.
+    if step == 1 and (new.shape == whole.shape or whole.size >= max(LARGE, SPARSE * new.size)):
+        starts = [span.start * (n == place) for n in range(x.ndim)]
+        return x.with_physical(ops.slice_update(whole, starts, new))
     box = Box()
     at = box.indices(*new.shape)
     at_whole = [i * step + span.start if n == place else i for n, i in enumerate(at)]
