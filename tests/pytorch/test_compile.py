@@ -135,7 +135,7 @@ def test_so_do_more_lengths_than_dynamo_would_compile(kind):
     compiled = ours(model)
     shapes = [(n, 2, 4) if kind == "lstm" else (4, 2, n) for n in range(21, 8, -1)]
     records = [agree(model, torch.randn(x), compiled=compiled) for x in shapes]
-    assert sum(x.compiles for x in records) == 4
+    assert [x.compiles for x in records[2:]] == [0] * 11
     assert all(x.launches for x in records)
 
 
