@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 from graph_strategies import run
 
 import gingham
 from gingham import ops
 from gingham.compiler.kernel.routine import Routine
 from gingham.compiler.pipeline import make_plan
+from gingham.compiler.schedule.attention import expansion
 from gingham.compiler.schedule.gpu.target import GpuTarget
 from gingham.graph.node import Constant, Graph, Type
 from gingham.tracing import trees
@@ -137,3 +139,9 @@ CASES = {
     "long cache, an empty row": Case(3, 1030, heads=1, key_heads=1, mask=(3, 1030)),
     "one head": Case(520, 32, heads=1, key_heads=1, depth=1, width=1, bias=(1, 32)),
 }
+
+
+@pytest.fixture(autouse=True)
+def however_short(monkeypatch):
+    """In a module that imports this, routines take even what the composition would do sooner."""
+    monkeypatch.setattr(expansion, "MOST_STORED_SCORES", 0)

@@ -2,7 +2,14 @@
 
 import numpy as np
 import pytest
-from attention_cases import CASES, Case, routines, traced, with_gradients
+from attention_cases import (
+    CASES,
+    Case,
+    however_short,  # noqa: F401
+    routines,
+    traced,
+    with_gradients,
+)
 from gpu_cases import variant
 from graph_strategies import run
 from loop_emulator import Interpreted
@@ -10,6 +17,7 @@ from loop_emulator import Interpreted
 import gingham
 from gingham import ops
 from gingham.backends.cpu.device import CpuDevice
+from gingham.compiler.loops.subgroups import Subgroups
 from gingham.compiler.pipeline import make_plan
 from gingham.compiler.plan import memory
 from gingham.compiler.schedule.attention import expansion
@@ -47,6 +55,12 @@ def test_within_the_default_limits_of_webgpu(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["halves", "causal, more queries"])
+def test_with_subgroups(name):
+    CASES[name].check(Interpreted("wide", subgroups=Subgroups(32)))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("group_size", [1, 8, 64])
 def test_in_the_small_groups_that_a_driver_may_ask_for(group_size):
     Case(5, 33, mask=(5, 33), heads=1, key_heads=1).check(
@@ -76,6 +90,14 @@ def test_memory_grows_with_the_length_and_not_its_square(kind):
     )
     assert long <= 2.01 * short
     assert long < 8192 * 8192 // 8  # a bit for each score
+
+
+def test_short_sequences_keep_the_composition_which_is_quicker(monkeypatch):
+    monkeypatch.undo()
+    for length, count in (64, 0), (256, 2):
+        case = Case(length, length, depth=64)
+        graph = traced(with_gradients(case.attend, 3), *case.arrays())
+        assert len(routines(graph, Interpreted("avx2"))) == count
 
 
 def test_8192_positions_and_8_heads_train_in_under_200_mb():

@@ -2,12 +2,16 @@
 
 import numpy as np
 import pytest
-from attention_cases import routines, traced, with_gradients
+from attention_cases import (
+    however_short,  # noqa: F401
+    routines,
+    traced,
+    with_gradients,
+)
 from graph_strategies import run
 
 import gingham
 from gingham import ops
-from gingham.backends.cpu.device import CpuDevice
 from gingham.graph import recognition
 from gingham.tracing.control import vectorized_map
 from gingham.tracing.differentiate import remat
@@ -18,7 +22,8 @@ BATCH, HEADS, QUERIES, KEYS, DEPTH = 2, 3, 18, 21, 4
 
 @pytest.fixture(scope="module")
 def cpu():
-    return CpuDevice()
+    with gingham.device("cpu") as device:
+        yield device
 
 
 def scores(q, k):

@@ -3,7 +3,11 @@
 import keras
 import numpy as np
 import pytest
-from attention_cases import routines, traced
+from attention_cases import (
+    however_short,  # noqa: F401
+    routines,
+    traced,
+)
 from graph_strategies import run
 from keras import layers
 

@@ -179,3 +179,15 @@ def test_sorts_scans_and_transforms_stay_whole_on_each_shard():
     graph = divided(rows, (7, 200))
     operands = {x.inputs[0].shape for x in graph.nodes if isinstance(x.op, Composite)}
     assert operands == {(2, 200), (2, 101), (7, 200)}
+
+
+def test_attention_stays_fused_on_each_shard():
+    def loss(x, keys, bias):
+        weights = ops.nn.softmax(x @ keys.T + bias)
+        return ops.sum(ops.sin(ops.random.dropout(ops.arange(2), weights, 0.5) @ x[:, :3]))
+
+    graph = divided(gingham.grad(loss, (1, 2)), (7, 5, 4), (3, 4), (5, 3))
+    composites = [x for x in graph.nodes if isinstance(x.op, Composite)]
+    assert [type(x.op).__name__ for x in composites] == ["Attention", "AttentionGradient"]
+    assert {x.inputs[0].shape for x in composites} == {(2, 5, 4)}
+    assert not touches_the_whole_batch(graph)

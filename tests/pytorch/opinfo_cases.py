@@ -31,6 +31,7 @@ ELSEWHERE = {
     "replication_pad3d_backward _unsafe_index.Tensor",
     "nn.functional.dropout2d": "bernoulli.p",
     "torch.ops.aten._safe_softmax.default": "_safe_softmax",
+    "softmax": "_softmax_backward_data",
     "_unsafe_masked_index": "_unsafe_index_put",
     "__getitem__": "index.Tensor lift_fresh_copy",
     "alias_copy": "alias",

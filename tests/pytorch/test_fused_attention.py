@@ -1,12 +1,17 @@
 """PyTorch's attention reaches the fused routines, and gives eager PyTorch's results."""
 
+from functools import partial
+
 import pytest
 import torch
+from attention_cases import however_short  # noqa: F401
 from torch.nn import functional
 from torch.testing import assert_close
 
 import gingham
+from gingham.compiler.schedule.attention import expansion
 from gingham.compiler.schedule.cpu import attention
+from gingham.torch import saving
 
 
 @pytest.fixture
@@ -54,6 +59,43 @@ def by_hand(q, k, v):
     return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
 
 
-def test_written_out_by_hand(fused):
-    agree(by_hand, *torch.randn(3, 2, 3, 20, 8))
-    assert fused == ["Attention"]
+def by_einsum(q, k, v):
+    scores = torch.einsum("bhid,bhjd->bhij", q * 0.5, k) + torch.arange(20) / 8
+    return torch.einsum("bhij,bhje->bihe", functional.softmax(scores, -1), v)
+
+
+def tampered(q, k, v):
+    """Its gradient is not that of its values."""
+    scores = q @ k.transpose(-2, -1)
+    return Halved.apply(scores).softmax(-1) @ v
+
+
+class Halved(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 1.5)
+    backward = staticmethod(lambda context, upstream: upstream * 0.5)
+
+
+@pytest.mark.parametrize(
+    "function", [by_hand, *[pytest.param(x, marks=pytest.mark.slow) for x in (by_einsum, tampered)]]
+)
+def test_written_out_by_hand(fused, function):
+    agree(function, *[torch.randn(2, 3, 20, 8, requires_grad=True) for _ in range(3)])
+    assert fused == ([] if function is tampered else ["Attention", "AttentionGradient"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("most_stored", [0, 10_000])
+def test_the_op_with_dropout(fused, most_stored, monkeypatch):
+    """With the identity for values, the result is the weights, which show what was dropped."""
+    for module in expansion, saving:
+        monkeypatch.setattr(module, "MOST_STORED_COINS", most_stored)
+    q, k = (torch.randn(2, 3, 20, 8, requires_grad=True) for _ in range(2))
+    v = torch.eye(20).repeat(2, 3, 1, 1).requires_grad_()
+    attend = partial(functional.scaled_dot_product_attention, dropout_p=0.25, is_causal=True)
+    found = torch.compile(lambda *x: attend(*x), backend="gingham")(q, k, v)
+    scores = (q @ k.mT / 8**0.5).masked_fill(torch.ones(20, 20).tril() == 0, -torch.inf)
+    expected = (scores.softmax(-1) * (found != 0) / 0.75) @ v
+    gradients = [torch.autograd.grad(y.sin().sum(), (q, k, v)) for y in (found, expected)]
+    assert_close((found, gradients[0]), (expected, gradients[1]), rtol=1e-4, atol=1e-4)
+    assert 0.7 < (found != 0).sum() / (6 * 210) < 0.8
+    assert fused == ["Attention", "AttentionGradient"]

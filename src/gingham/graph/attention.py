@@ -101,6 +101,11 @@ class Attention(Composite):
         count = sum(step.has_operand for step in (*self.before, *self.after))
         return [self.query, self.key, self.value, *[self.scores] * count]
 
+    @property
+    def letters(self) -> tuple[list[str], list[str]]:
+        """Those of the inputs, and those of the results."""
+        return self.operand_axes, [self.result, "s" + self.rows]
+
     def extents(self, inputs: Sequence[Type | Node]) -> dict[str, int]:
         """The extent of each letter."""
         found = dict.fromkeys("ijde" + self.scores, 1)
@@ -161,8 +166,8 @@ class Attention(Composite):
         pairs = zip(inputs[3:], has_batch[3:], strict=True)
         operands = [x if has else Reshape((1, *x.shape))(x) for x, has in pairs]
         result, statistics = wider.unpack(*inputs[:3], *operands)
-        extents = wider.extents([*inputs[:3], *operands]) | {"2": 2}
-        return [result, contract(f"{new}2{self.rows}", extents, (statistics, "2" + wider.rows))]
+        extents = wider.extents([*inputs[:3], *operands]) | {"s": 2}
+        return [result, contract(f"{new}s{self.rows}", extents, (statistics, "s" + wider.rows))]
 
 
 @dataclass(frozen=True)
@@ -176,6 +181,12 @@ class AttentionGradient(Composite):
     attention: Attention
     chosen: tuple[int, ...]
     is_expanded_first = True
+
+    @property
+    def letters(self) -> tuple[list[str], list[str]]:
+        """Those of the inputs, and those of the results."""
+        given, results = self.attention.letters
+        return [*given, results[0], *results], [given[n] for n in self.chosen]
 
     def results(self, *inputs: Type) -> Sequence[Type]:
         return [inputs[n] for n in self.chosen]

@@ -21,6 +21,9 @@ F = TypeVar("F", bound=Formula)
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = 0x1BD11BDA
 _ROUNDS = 20
+# One draw decides four coins, but they lie too far apart for attention to use more than one. So a
+# mask of up to this many is better stored.
+MOST_STORED_COINS = 1 << 24
 
 
 def encrypt(key0: F, key1: F, a: F, b: F) -> list[F]:

@@ -40,7 +40,10 @@ class Softmax(Composite):
     ) -> Sequence[Node | None]:
         (y,), (g,) = self.results_of(node), upstream
         assert g is not None
-        return [y * (g - self._reduced(g * y, "add"))]
+        return [self.pull_back(y, g)]
+
+    def pull_back(self, y: Node, upstream: Node) -> Node:
+        return y * (upstream - self._reduced(upstream * y, "add"))
 
     def batched(self, inputs: Sequence[Node], has_batch: Sequence[bool]) -> Sequence[Node] | None:
         return self.unpack(*inputs)
@@ -51,3 +54,16 @@ class Softmax(Composite):
         shape = tuple(1 if n in gone else size for n, size in enumerate(x.shape))
         output = tuple(Affine() if n in gone else index for n, index in enumerate(at))
         return Contraction(x.shape, shape, output, (at,), (), how)(x)
+
+
+@dataclass(frozen=True)
+class SoftmaxGradient(Composite):
+    """For a front end that writes its own backward pass. Inputs: the result, and its gradient."""
+
+    softmax: Softmax
+
+    def results(self, *inputs: Type) -> Sequence[Type]:
+        return inputs[:1]
+
+    def composition(self, *inputs: Node) -> Sequence[Node]:
+        return [self.softmax.pull_back(*inputs)]

@@ -265,7 +265,7 @@ def dropout(seed: Any, inputs: Any, rate: Any, noise_shape: Any = None) -> Tenso
         raise ValueError(f"dropout: `rate` must be between 0 and 1, not {rate}.")
     if rate in (0, 1):
         return where(rate == 0, x, 0)
-    return where(_coins(seed, shape, rate), (widened(x) * (1 / (1 - rate))).astype(x.dtype), 0)
+    return where(coins(seed, shape, rate), (widened(x) * (1 / (1 - rate))).astype(x.dtype), 0)
 
 
 def _noise_shape(x: Tensor, given: Any) -> Shape:
@@ -276,18 +276,18 @@ def _noise_shape(x: Tensor, given: Any) -> Shape:
     return shape[::-1]
 
 
-def _coins(seed: Any, shape: Shape, rate: float) -> Tensor:
+def coins(seed: Any, shape: Shape, rate: float) -> Tensor:
     """Dropout's mask: booleans that are false with probability `rate`.
 
     Random bits are the cost of dropout, so a pair of words decides four elements, unless rounding
     to 16 bits would change a rare outcome by 0.1%.
     """
     bits = 16 if 0.01 <= rate <= 0.99 else 32
-    coins = Coins(min(round(rate * 2**bits), 2**bits - 1), bits)
-    rows, _, draws = coins.layout(shape)
+    op = Coins(min(round(rate * 2**bits), 2**bits - 1), bits)
+    rows, _, draws = op.layout(shape)
     check_shape((*rows, draws))
     like = Type(shape, dtypes.BOOL)
-    return dispatch.build(lambda key: coins.unpack(key, full(like)), as_seed(seed))[0]
+    return dispatch.build(lambda key: op.unpack(key, full(like)), as_seed(seed))[0]
 
 
 def _scaled(z: Tensor, mean: Any, stddev: Any, dtype: DType) -> Tensor:

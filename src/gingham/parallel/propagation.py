@@ -12,14 +12,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gingham.compiler.passes.attention import fuse_attention
 from gingham.compiler.passes.composites import expand_composites
 from gingham.compiler.passes.scans import tighten_scans
 from gingham.compiler.passes.simplify import simplify
+from gingham.graph.attention import BATCH_LETTERS, Attention, AttentionGradient
 from gingham.graph.axes import Stacked
 from gingham.graph.calls import Call, Result
 from gingham.graph.composite import Composite
 from gingham.graph.control import Cond, Scan, While
-from gingham.graph.node import Graph, Node
+from gingham.graph.node import Graph, Node, Type
 from gingham.parallel.sharding_rules import (
     REPLICATED,
     SUM,
@@ -78,11 +80,12 @@ def _prepared(graph: Graph) -> Graph:
 
     Scans are merged by the identity of their bodies, which sharding loses, so this comes first.
     """
-    return tighten_scans(expand_composites(simplify(graph), _kept_whole))
+    return tighten_scans(expand_composites(simplify(fuse_attention(graph)), _kept_whole))
 
 
 def _kept_whole(op: Composite, inputs: Sequence[Node]) -> Sequence[Node] | None:
-    return Whole(op).unpack(*inputs) if isinstance(op, Stacked) else None
+    is_kept = isinstance(op, Stacked | Attention | AttentionGradient)
+    return Whole(op).unpack(*inputs) if is_kept else None
 
 
 def _sweep_forward(graph: Graph, inputs: Sequence[Sharding], batch: int) -> ShardedGraph:
@@ -152,7 +155,11 @@ def _sharded_bodies(node: Node, operands: Sequence[Sharding], batch: int) -> Sha
                 carries, stacks = body.outputs[: scan.carries], body.outputs[scan.carries :]
                 results = (*carries, *[_shifted(x, 1) for x in stacks])
                 return ShardedBodies((body,), (*carries, *sequences, *invariants), results)
-        case Whole(op):  # it has no body, and its leading axes number separate problems
+        case Whole(Attention() | AttentionGradient() as op):
+            return _by_letter(*op.letters, node, operands)
+        case Whole(
+            Stacked() as op
+        ):  # it has no body, and its leading axes number separate problems
             split = next(x for x in operands if isinstance(x, Split))
             if split.axis < len(node.inputs[0].shape) - op.core_rank:
                 count = len(op.results(*[x.type for x in node.inputs]))
@@ -170,6 +177,23 @@ def _sharded_bodies(node: Node, operands: Sequence[Sharding], batch: int) -> Sha
             if all(_sweep_backward(arm, results, batch).is_local for arm in arms):
                 return ShardedBodies(tuple(arms), (REPLICATED, *operands[1:]), results)
     return None
+
+
+def _by_letter(
+    given: Sequence[str], results: Sequence[str], node: Node, operands: Sequence[Sharding]
+) -> ShardedBodies | None:
+    """Attention, split along a letter of its batch. What lacks that has its gradient summed."""
+    assert isinstance(node.op, Call)
+    letter = next(a[x.axis] for a, x in zip(given, operands, strict=True) if isinstance(x, Split))
+
+    def along(axes: str, x: Node | Type, otherwise: Sharding) -> Sharding:
+        at = axes.find(letter)
+        return Split(at) if at >= 0 and x.shape[at] != 1 else otherwise
+
+    types = node.op.results(*[x.type for x in node.inputs])
+    inputs = tuple(along(*x, REPLICATED) for x in zip(given, node.inputs, strict=True))
+    outputs = tuple(along(*x, SUM) for x in zip(results, types, strict=True))
+    return ShardedBodies((), inputs, outputs) if letter in BATCH_LETTERS else None
 
 
 def _loop_body(

@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeAlias
 
 from gingham.graph import dtypes
 from gingham.graph.affine import Affine, Coordinates
-from gingham.graph.axes import Stacked
 from gingham.graph.calls import Call
+from gingham.graph.composite import Composite
 from gingham.graph.contraction import Contraction, Iota
 from gingham.graph.dtypes import Shape
 from gingham.graph.movement import Assemble, Bitcast, Gather, Identity, Reshape, Scatter
@@ -52,7 +52,7 @@ class ShardingRule(NamedTuple):
 class Whole(Call):
     """A composite that is sharded as it is, so that each device can still use its own routines."""
 
-    op: Stacked
+    op: Composite
 
     def results(self, *inputs: Type) -> Sequence[Type]:
         return self.op.results(*inputs)

@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 from gingham.compiler.kernel.materialise import choose_materialised
 from gingham.compiler.passes.accumulation import merge_terms
+from gingham.compiler.passes.attention import fuse_attention
 from gingham.compiler.passes.normalise import normalise
 from gingham.compiler.passes.padding import frame_padded
 from gingham.compiler.passes.simplify import fold_constants, simplify
 from gingham.graph.calls import Result
+from gingham.graph.coins import MOST_STORED_COINS, Coins
 from gingham.graph.node import Constant, Graph, Node, ancestors
 
 ANY_NUMBER_OF_BUFFERS = 1 << 30  # each half meets its device's limit when it is compiled
@@ -41,7 +43,7 @@ def split(
     The `unchanging` inputs can be read again later. The caller may overwrite any other.
     """
     step = simplify(Graph((*forward.inputs, *tangents), (*forward.outputs, *gradients)))
-    step = merge_terms(step)
+    step = merge_terms(simplify(fuse_attention(step)))
     if is_compiled:  # the interpreter knows no frames
         step = frame_padded(simplify(normalise(step)))
     results, late = step.outputs[: len(forward.outputs)], step.outputs[len(forward.outputs) :]
@@ -50,6 +52,9 @@ def split(
     early.update(forward.inputs)
     # A call runs once, even if only the backward pass reads one of its results.
     early.update([x for x in step.nodes if isinstance(x.op, Result) and x.inputs[0] in early])
+    # A huge dropout mask, such as attention's, is drawn again.
+    masks = [x for x in early if isinstance(x.op, Result) and isinstance(x.inputs[0].op, Coins)]
+    early -= {y for x in masks if x.size > MOST_STORED_COINS for y in (x, *x.inputs)}
 
     read = [*[x for node in ancestors(late, stop=early) for x in node.inputs], *late]
     needed = [x for x in dict.fromkeys(read) if x in early]

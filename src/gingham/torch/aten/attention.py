@@ -6,12 +6,12 @@ from typing import Any
 
 from gingham import ops
 from gingham.graph.attention import Attention, AttentionGradient, Step
-from gingham.graph.softmax import Softmax
+from gingham.graph.softmax import Softmax, SoftmaxGradient
 from gingham.ops.creation import positions
 from gingham.ops.gathering import as_indices, gather
 from gingham.ops.nn.attention import by_key_heads
 from gingham.torch.aten.table import lowers
-from gingham.torch.values import Value
+from gingham.torch.values import Value, pointwise
 from gingham.tracing import dispatch
 from gingham.tracing.tensor import Tensor
 
@@ -34,6 +34,22 @@ def _along(formula: Callable[[Tensor, int], Tensor]) -> Callable[..., Value]:
 lowers("_softmax")(_along(ops.nn.softmax))
 lowers("_log_softmax")(_along(ops.nn.log_softmax))
 lowers("_safe_softmax")(_along(_safe_softmax))
+
+
+@lowers("_softmax_backward_data")
+def softmax_backward(upstream: Value, result: Value, axis: int, _: Any) -> Value:
+    """As a composite, by which attention's gradient is recognised."""
+    g, y = upstream.at_least_1d().widened(), result.at_least_1d().widened()
+    op = SoftmaxGradient(Softmax((y.physical_axis(axis) - y.ndim,)))
+    return y.with_physical(
+        dispatch.build(op.unpack, y.physical, g.in_order(y.order).astype(y.dtype))[0]
+    )
+
+
+@lowers("native_dropout_backward")
+def dropout_backward(upstream: Value, kept: Value, scale: float) -> Value:
+    """In the form that dropout itself has, so that attention's gradient is recognised."""
+    return pointwise(lambda g, mask: g * mask * scale, upstream.widened(), kept)
 
 
 @lowers("nll_loss_backward")

@@ -5,6 +5,7 @@ from typing import Any
 from gingham import ops
 from gingham.graph import dtypes
 from gingham.ops.creation import positions
+from gingham.ops.random import coins
 from gingham.ops.threefry import open_fraction
 from gingham.torch.aten.table import UnsupportedError, current, lowers
 from gingham.torch.values import Value
@@ -21,7 +22,8 @@ def _seed(generator: Any = None) -> Tensor:
 def dropout(x: Value, rate: float, is_training: bool | None) -> tuple[Value, Value]:
     if is_training is False:
         return x, x.with_physical(ops.ones_like(x.physical))
-    kept = ops.random.dropout(_seed(), ops.ones(x.physical.shape), rate) != 0
+    seed, shape = _seed(), x.physical.shape
+    kept = coins(seed, shape, rate) if 0 < rate < 1 else ops.full(shape, rate == 0)
     scale = 1 / (1 - rate) if rate < 1 else 0.0
     return x.with_physical(x.widened().physical * kept * scale), x.with_physical(kept)
 

@@ -27,16 +27,15 @@ from gingham.compiler.schedule.attention.views import READ_NARROW, Read, conditi
 from gingham.graph.affine import Affine, flat_offset
 from gingham.graph.attention import Attention, AttentionGradient, Step, contract, with_operands
 from gingham.graph.calls import Result
-from gingham.graph.coins import Coins
+from gingham.graph.chains import is_view
+from gingham.graph.coins import MOST_STORED_COINS, Coins
 from gingham.graph.dtypes import FLOAT32
 from gingham.graph.movement import Reshape, concatenation
 from gingham.graph.node import Node, Type
-from gingham.graph.recognition import is_view
 from gingham.graph.sizes import Size, estimating
 
 DEEPEST = 512  # depth or width
-# One draw decides four coins, but a routine's would be far apart. So a small mask is better stored.
-MOST_STORED_COINS = 1 << 24
+MOST_STORED_SCORES = 1 << 24  # where the composition is quicker
 
 
 def is_supported(op: Attention, inputs: Sequence[Node]) -> bool:
@@ -46,6 +45,12 @@ def is_supported(op: Attention, inputs: Sequence[Node]) -> bool:
     return are_floats and all(
         not isinstance(n, Size) and n <= DEEPEST for n in (extents["d"], extents["e"])
     )
+
+
+@estimating()
+def may_store_scores(op: Attention, inputs: Sequence[Node]) -> bool:
+    extents = op.extents(inputs)
+    return math.prod(extents[a] for a in op.scores) <= MOST_STORED_SCORES
 
 
 class Expansion:

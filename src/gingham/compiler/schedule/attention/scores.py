@@ -49,19 +49,25 @@ class Scores:
 
     # ---- Memory
 
+    def position(self, x: Affine, at: Place) -> Integer:
+        """Strides that are known stay in the code, even where a GPU has arguments to spare."""
+        known = {**self.batch, **at}
+        terms: list[Integer] = [known[index] * step for index, step in x.terms if index in known]
+        return sum(terms, 0) + x.constant
+
     def pointer(self, x: Stored, at: Place) -> Pointer:
         buffer, start = self._places[x.tensor]
-        position = self.code.affine(x.offset + start, {**self.batch, **at})
+        position = self.position(x.offset + start, at)
         return Pointer(self.code.buffers[buffer], position)
 
     def is_aligned(self, x: Stored, along: int, width: int) -> bool:
-        """Whether it is float32 that lies in whole, aligned vectors along the index."""
-        buffer, start = self._places[x.tensor]
+        """Whether it lies in whole, aligned vectors along the index."""
+        _, start = self._places[x.tensor]
         steps = [step for index, step in x.offset.terms if index != along]
         whole = all(
             n % width == 0 for n in (x.offset.constant + start, self.extents[along], *steps)
         )
-        return whole and x.offset.coefficient(along) == 1 and self._dtypes[buffer] == FLOAT32
+        return whole and x.offset.coefficient(along) == 1
 
     def load(self, x: Stored, at: Pointer, along: int, width: int) -> Operand:
         """Neighbouring elements, as they are stored."""
@@ -91,7 +97,7 @@ class Scores:
             return self.value(code.cast(code.operand(x), INT32))
 
         first, step = (
-            int32(code.affine(expression, {**self.batch, **at})),
+            int32(self.position(expression, at)),
             expression.coefficient(along),
         )
         if width == 1 or step == 0:
@@ -136,7 +142,7 @@ class Scores:
 
     def reach(self, last_query: Integer) -> Integer:
         """How many keys the causal masks show to the queries up to this one. It may be negative."""
-        ends = [self.code.affine(x.margin, {I: last_query}) + 1 for x in self.problem.causal]
+        ends = [self.position(x.margin, {I: last_query}) + 1 for x in self.problem.causal]
         return reduce(self.code.minimum, [self.extents[J], *ends])
 
     def needs_hidden(self, peak: Expression) -> Expression:

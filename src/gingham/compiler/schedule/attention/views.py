@@ -12,12 +12,12 @@ from typing import NamedTuple
 from gingham.graph import dtypes
 from gingham.graph.affine import Affine, Coordinates, flat_offset, strides
 from gingham.graph.calls import Result
+from gingham.graph.chains import constant_value, is_view
 from gingham.graph.contraction import Contraction, Iota, broadcast_coordinates
 from gingham.graph.cumulative import Cumulative
 from gingham.graph.dtypes import BOOL, Shape
 from gingham.graph.movement import Reshape
 from gingham.graph.node import Cast, Elementwise, Node
-from gingham.graph.recognition import constant_value, is_view
 from gingham.graph.sizes import typical
 
 DEEPEST = 8  # elementwise nodes

@@ -9,8 +9,21 @@ import math
 from collections.abc import Sequence
 
 from gingham.compiler.integers import ceil_div
-from gingham.compiler.schedule.attention.expansion import Expansion, attention_of, is_supported
-from gingham.compiler.schedule.attention.problem import AttentionRoutine, Backward, Forward, I, J
+from gingham.compiler.schedule.attention.expansion import (
+    Expansion,
+    attention_of,
+    is_supported,
+    may_store_scores,
+)
+from gingham.compiler.schedule.attention.problem import (
+    AttentionRoutine,
+    Backward,
+    D,
+    Forward,
+    I,
+    J,
+    Problem,
+)
 from gingham.compiler.schedule.cpu.attention_gradient import BackwardPanels
 from gingham.compiler.schedule.cpu.attention_panels import ForwardPanels
 from gingham.compiler.schedule.cpu.attention_rows import FEW_QUERIES, ForwardRows
@@ -19,9 +32,10 @@ from gingham.compiler.schedule.cpu.machine import Machine
 from gingham.compiler.schedule.cpu.nest import CpuRoutine, Scheduled, builder
 from gingham.graph.attention import Attention, AttentionGradient
 from gingham.graph.node import Node
-from gingham.graph.sizes import Size, estimating, typical
+from gingham.graph.sizes import estimating, typical
 
-FEWEST_KEYS = 16  # with fewer, the composition is quicker
+FEWEST_KEYS = 16  # for a few queries
+SHORT = 96  # keys, for many
 ENOUGH_TASKS = 16
 PART_KEYS = 512  # whole blocks
 PART_QUERIES = 256  # the fewest that repay a part's own gradients of the keys
@@ -54,18 +68,28 @@ class AttentionBackward(Backward, CpuRoutine):
 def expand(op: Attention | AttentionGradient, inputs: Sequence[Node]) -> Sequence[Node] | None:
     """The composite's results from routines, or None where its composition is better."""
     attention, operands = attention_of(op, inputs)
-    keys = attention.extents(operands)["j"]
-    if not is_supported(attention, operands) or (not isinstance(keys, Size) and keys < FEWEST_KEYS):
+    if not is_supported(attention, operands):
         return None
     expansion = Expansion(attention, operands, folds=op is attention)
+    problem = expansion.problem
+    if _is_too_short(problem, is_forward=op is attention) and may_store_scores(attention, operands):
+        return None
     if isinstance(op, AttentionGradient):
         return _backward(expansion, op.chosen, operands, inputs[len(operands) :])
-    problem = expansion.problem
     with estimating():
         if problem.extents[I] > FEW_QUERIES:
             return expansion.forward(AttentionOfMany)
         is_divided = problem.batch_size < ENOUGH_TASKS and problem.extents[J] >= 2 * PART_KEYS
     return expansion.forward(AttentionOfFew, PART_KEYS if is_divided else None)
+
+
+@estimating()
+def _is_too_short(problem: Problem, *, is_forward: bool) -> bool:
+    """Whether the composition is quicker. Its gradient has four products, a routine's five."""
+    queries, keys, depth = (problem.extents[n] for n in (I, J, D))
+    if queries <= FEW_QUERIES:
+        return keys < FEWEST_KEYS or not is_forward
+    return keys <= (SHORT // 2 if problem.causal else max(SHORT, 3 * depth))
 
 
 def _backward(

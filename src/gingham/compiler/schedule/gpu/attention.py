@@ -16,7 +16,12 @@ from functools import partial, reduce
 from gingham.compiler.integers import ceil_div, power_above
 from gingham.compiler.loops.builder import Builder, Expression, Integer, constant
 from gingham.compiler.loops.ir import Operand
-from gingham.compiler.schedule.attention.expansion import Expansion, attention_of, is_supported
+from gingham.compiler.schedule.attention.expansion import (
+    Expansion,
+    attention_of,
+    is_supported,
+    may_store_scores,
+)
 from gingham.compiler.schedule.attention.problem import PART, Backward, D, E, Forward, I, J
 from gingham.compiler.schedule.attention.scores import Place
 from gingham.compiler.schedule.gpu.attention_tiles import (
@@ -31,10 +36,9 @@ from gingham.compiler.schedule.gpu.routine import GpuRoutine, Groups
 from gingham.graph.attention import Attention, AttentionGradient
 from gingham.graph.dtypes import BOOL, FLOAT32
 from gingham.graph.node import Node
-from gingham.graph.sizes import estimating, typical
+from gingham.graph.sizes import typical
 
 FEWEST_KEYS = 32  # with fewer, most of a tile is empty
-MOST_STORED_SCORES = 1 << 24  # where that is quicker, as it is without local memory
 GROUPS_PER_UNIT = 4  # that keep it busy
 SHORTEST_PART = 256  # keys
 MOST_TRIPS = 3 * LONGEST_LOOP  # of all of a thread's loops
@@ -221,7 +225,7 @@ class _Backward(Tiles):
         if self.own_index == I:
             return 0, self.reach(first + (self.tile.own.length - 1))
         margin = causal[0].margin
-        lowest = code.affine(margin * -margin.coefficient(I), {J: first})
+        lowest = self.position(margin * -margin.coefficient(I), {J: first})
         lowest = code.choose(code.compare("lt", lowest, 0), 0, lowest)
         return code.divide(lowest, length)[0] * length, self.extents[I]
 
@@ -316,10 +320,10 @@ def expand(
     """The composite's results from routines, or None where its composition is better."""
     attention, operands = attention_of(op, inputs)
     sizes = attention.extents(operands)
-    with estimating():
-        is_small = math.prod(sizes[a] for a in attention.scores) <= MOST_STORED_SCORES
-        is_slower = sizes["j"] < FEWEST_KEYS or not limits.stages_tiles
-    if not is_supported(attention, operands) or (is_small and is_slower):
+    is_slower = typical(sizes["j"]) < FEWEST_KEYS or not limits.stages_tiles
+    if not is_supported(attention, operands) or (
+        is_slower and may_store_scores(attention, operands)
+    ):
         return None
     expansion = Expansion(
         attention, operands, folds=op is attention, most_buffers=limits.most_buffers

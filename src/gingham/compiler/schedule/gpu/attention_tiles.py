@@ -176,13 +176,13 @@ class Tiles(Scores):
                 at = {row: top + down, column: left + along * VECTOR}
                 if self.is_aligned(x, column, VECTOR):
                     mask = self.exists(at if self.extents[column] % width != 0 else {row: at[row]})
-                    piece: Operand = code.load(
-                        self.pointer(x, at), VECTOR, mask=mask, is_aligned=True
+                    loads = code.scalars(
+                        code.load(self.pointer(x, at), VECTOR, mask=mask, is_aligned=True)
                     )
                 else:
                     lanes = [at | {column: at[column] + n} for n in range(VECTOR)]
                     loads = [code.load(self.pointer(x, y), mask=self.exists(y)) for y in lanes]
-                    piece = code.vector([self.decoded(x, y).operand for y in loads])
+                piece = code.vector([self.decoded(x, y).operand for y in loads])
                 code.store(to + (down * pitch + along * VECTOR), piece, is_aligned=True)
 
     def _terms(self, count: int) -> Iterator[Integer]:
@@ -285,6 +285,12 @@ class Tiles(Scores):
     ) -> list[Expression]:
         """A value for each of the thread's rows, combined with those of the row's other threads."""
         code, threads, results = self.code, self.tile.other.threads, []
+        if code.subgroups and threads <= code.subgroups.size <= self.tile.group_size:
+            for distance in (1 << n for n in range(threads.bit_length() - 1)):
+                values = [
+                    combine(x, self.value(code.exchange(x.operand, distance))) for x in values
+                ]
+            return list(values)
         for own, x in zip(self.own_rows, values, strict=True):
             code.store(self._weights + (own * self._pitch + self.across), x.operand)
         code.barrier()
