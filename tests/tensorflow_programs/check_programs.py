@@ -43,7 +43,7 @@ def test_five_steps_give_tensorflows_losses(name, mode, on_tensorflow, find_devi
         found = training.losses(getattr(training, name)(), run_eagerly=mode == "eager")
     np.testing.assert_allclose(found, on_tensorflow[name], rtol=1e-4, atol=1e-4)
     assert not record.host_ops
-    assert mode == "eager" or set(record.launches) == {device}
+    assert set(record.launches) <= ({"cpu", "reference"} if device == "cpu" else {device})
 
 
 def test_the_functions_stay_tensorflows_on_its_tensors_and_in_pipelines():

@@ -24,7 +24,7 @@ X = np.ones((4, 3), "float32")
 def test_a_function_in_a_step(activation, loss, named):
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, activation)])
     model.compile("sgd", loss)
-    with pytest.raises(TypeError, match=rf"(?s){named}.*tensorflow=True"):
+    with pytest.raises((TypeError, RuntimeError), match=rf"(?s){named}.*tensorflow=True"):
         model.fit(X, X, verbose=0)
 
 

@@ -83,7 +83,9 @@ def data():
 
 def losses(model, **options):
     found = []
-    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, x: found.append(dict(x)))
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: found.append(dict(logs))
+    )
     model.compile(keras.optimizers.Adam(0.01), **options)
     model.fit(data(), batch_size=BATCH, shuffle=False, verbose=0, callbacks=[note])
     return [[float(step[name]) for name in sorted(step)] for step in found]

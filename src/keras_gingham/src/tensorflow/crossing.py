@@ -13,7 +13,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from gingham.graph import dtypes
 from gingham.graph.node import Node
 from gingham.runtime.execute import HostOpWarning
 from gingham.support.callers import module_of, warn_user
+from gingham.support.imports import after_import
 from gingham.tracing import conversion, trace, trees
 from gingham.tracing.cell import Variable
 from gingham.tracing.tensor import Tensor
@@ -40,9 +41,12 @@ OPTION = (
 WATCHED = "_gingham_tensor"  # the attribute of a watched TensorFlow tensor that holds its twin
 
 # Code that takes values as data, or only to look at them.
-_READERS = ("tensorflow.python.data", "tensorflow.python.ops.summary", "tensorboard", "keras.src")
+_READERS = ("tensorflow.python.data", "tensorflow.python.ops.summary", "tensorboard")
+_READERS += ("keras.src.layers.preprocessing", "keras.src.utils", "keras.src.backend.tensorflow")
+_READERS += ("keras.src.callbacks", "keras.src.trainers.data_adapters")
 _READERS += ("tensorflow.python.ops.check_ops", "tensorflow.python.ops.script_ops")
 _HARMLESS_STATE = ("Assert", "LookupTable", "HashTable", "DestroyResource", "Delete")
+_K = "keras._tf_keras.keras.backend"
 _announced: set[str] = set()
 
 
@@ -53,6 +57,8 @@ def install() -> None:
     op_callbacks.add_op_callback(_refuse_frozen_state)
     for name in ("watch", "gradient", "jacobian", "batch_jacobian"):
         setattr(tf.GradientTape, name, _refusing_ours(getattr(tf.GradientTape, name)))
+    if not settings.tensorflow():
+        after_import(_K, lambda: _name_failures(sys.modules[_K]))
 
 
 def is_ours(x: Any) -> bool:
@@ -96,7 +102,7 @@ def _to_tensorflow(x: Any, dtype: Any = None, name: str | None = None) -> Any:
     if pipelines.in_graph():
         with pipelines.at_once():
             value = x.numpy()
-    elif is_read and caller != "keras.src.legacy.backend":
+    elif is_read:
         value = x.numpy()
     else:
         value = _leaving(conversion.as_tensor(x), _public_name(frames))
@@ -193,6 +199,29 @@ def _refuse_frozen_state(op_type: str, *_: Any, **__: Any) -> None:
             f"TensorFlow's {op_type} would run only once, while this function is compiled, and not "
             f"at each call. {way_out} keras.random and keras.Variable, or move it outside."
         )
+
+
+def _name_failures(backend: ModuleType) -> None:
+    """Many of `K`'s functions first ask a tensor for what only one of TensorFlow's has."""
+
+    def named(function: Any) -> Any:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except AttributeError as error:
+                if not is_ours(args):
+                    raise
+                name = f"K.{function.__name__}"
+                raise TypeError(
+                    f"{name} was given a tensor of Gingham's. {OPTION}, or use {_nearest(name)}."
+                ) from error
+
+        return call
+
+    for name, member in list(vars(backend).items()):
+        if inspect.isfunction(member) and member.__module__ == "keras.src.legacy.backend":
+            setattr(backend, name, named(member))
 
 
 def _tape_error() -> TypeError:
