@@ -6,7 +6,7 @@ the GEMM's rows, so programs for different batch sizes and lengths share one cop
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from gingham.compiler.kernel.builder import reindexed
@@ -15,25 +15,48 @@ from gingham.compiler.legalise import packing
 from gingham.compiler.legalise.split_k import split_epilogue
 from gingham.compiler.plan.launches import Pass, bind, each_launch
 from gingham.compiler.plan.prologue import stable_buffers
-from gingham.compiler.plan.steps import Launch, Plan, Slot, Step, is_flat
+from gingham.compiler.plan.steps import (
+    Buffer,
+    Launch,
+    Loop,
+    Plan,
+    Slot,
+    Step,
+    is_flat,
+    touched,
+    walk,
+    written,
+)
 from gingham.compiler.target import Target
 from gingham.graph.affine import Affine
-from gingham.graph.sizes import has_sizes
+from gingham.graph.sizes import has_sizes, typical
+
+FEWEST_PASSES = 4  # of a loop, to repay a copy before it
 
 
 def pack_activations(plan: Plan, target: Target) -> Plan:
     """`pack_operands`, for the GEMMs that have no weights."""
-    return _by_weights(plan, target, {None: packing.pack_operands})
+    stable = stable_buffers(plan)
+    return _by_weights(plan, target, lambda launch: stable, {None: packing.pack_operands})
 
 
 def pack_weights(plan: Plan, target: Target) -> Plan:
-    """`pack_operands`, with no regard for the cost of copying weights."""
-    return _by_weights(_with_sums_apart(plan), target, {None: packing.pack_operands} | _FOR_WEIGHTS)
+    """`pack_operands`, with no regard for the cost of copying weights.
+
+    In a loop, what stays the same at every pass counts as weights, since its copy is hoisted.
+    """
+    stable, invariants = stable_buffers(plan), dict[int, set[Buffer]]()
+    plan = _with_sums_apart(plan, stable)
+    for loop in walk(plan.steps):
+        if isinstance(loop, Loop) and typical(loop.length) >= FEWEST_PASSES:
+            changing = {*written(loop.body), *written([loop]), *loop.windows}
+            invariants |= {id(x): {*touched(x)} - changing for x in loop.body}
+    passes = {None: packing.pack_operands} | _FOR_WEIGHTS
+    return _by_weights(plan, target, lambda x: invariants.get(id(x), stable), passes)
 
 
-def _with_sums_apart(plan: Plan) -> Plan:
+def _with_sums_apart(plan: Plan, stable: Set[Buffer]) -> Plan:
     """A reduction of weights alone loses an epilogue that would keep it out of the prologue."""
-    stable = stable_buffers(plan)
 
     def block(steps: Sequence[Step]) -> Iterator[Step]:
         for step in steps:
@@ -54,16 +77,20 @@ def _with_sums_apart(plan: Plan) -> Plan:
     return plan.rewritten(block) if stable else plan
 
 
-def _by_weights(plan: Plan, target: Target, passes: Mapping[int | None, Pass]) -> Plan:
+def _by_weights(
+    plan: Plan,
+    target: Target,
+    weights: Callable[[Launch], Set[Buffer]],
+    passes: Mapping[int | None, Pass],
+) -> Plan:
     """Runs on each GEMM the pass for whichever operand holds weights, or else that for None."""
-    stable = stable_buffers(plan)
 
     def block(steps: Sequence[Step]) -> Iterator[Step]:
         for step in steps:
             run = None
             if is_flat(step) and (gemm := step.flat.gemm):
                 slots = dict(enumerate(step.slots))
-                a, b = (slots[x.buffer].buffer in stable for x in gemm[:2])  # type: ignore[index]
+                a, b = (slots[x.buffer].buffer in weights(step) for x in gemm[:2])  # type: ignore[index]
                 run = passes.get(None if a == b else int(b))
             yield from run(replace(plan, steps=[step]), target).steps if run else [step]
 

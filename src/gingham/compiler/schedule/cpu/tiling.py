@@ -25,7 +25,8 @@ LOAD_FMAS = 1.3  # some of a tile's loads miss the nearest cache
 LOOP_FMAS = 2  # for each term of a tile
 ALIASING = 512  # floats; rows this far apart compete for the same few lines of cache
 PACKING_FMAS = 1.0  # for each element
-STRIDED_A = 1.2  # how much slower a tile is if the terms of its rows are not contiguous
+SPLIT_LINES = 1.06  # how much slower a tile is if its panels share lines of cache
+STRIDED_A = 1.2  # likewise, if the terms of its rows are not contiguous
 MANY_PANELS, LONGEST_UNSPLIT = 16, 1 << 14
 
 
@@ -88,7 +89,10 @@ def _layout(kernel: Kernel, gemm: Gemm, column: int, machine: Machine) -> Layout
     def cost_per_term(tile: Tile) -> float:
         full, rest = divmod(vectors, tile.vectors)
         across = full * _term_cost(tile.rows, tile.vectors) + (rest and _term_cost(tile.rows, rest))
-        return ceil_div(rows, tile.rows) * across
+        splits_lines = (
+            tile.vectors < vectors and 4 * tile.vectors * machine.lanes % machine.line_bytes
+        )
+        return ceil_div(rows, tile.rows) * across * (SPLIT_LINES if splits_lines else 1)
 
     tile = min(_tiles(kernel, gemm, rows, vectors, machine), key=cost_per_term)
     lanes = ((column, min(columns, machine.lanes)),)
