@@ -27,6 +27,7 @@ MOST_TERMS = 256  # KC
 MOST_STREAMED_ROWS, STREAMED_TERMS, STREAMED_COLUMNS = 16, 8, 2048
 UNROLLED_FMAS = 32  # a narrow tile takes several terms in each pass of its loop
 FAR = 64  # floats; terms so far apart crowd into a few sets of the cache
+FAR_IN_A = 32  # where a tile takes only a few floats of each term
 FEWEST_USES = 4  # of each element, to repay a copy
 FEWEST_PACKED_TILES = 8  # side by side in A; a shorter run is not worth a block of its own
 # A block also pays to bring its operands near: as for this many more tiles, and more panels.
@@ -110,7 +111,7 @@ class Blocking:
         a, last = self.gemm.a, self.gemm.m[-1]
         return (
             a.offset.coefficient(last) == 1
-            and self._between_terms(a) >= FAR
+            and self._between_terms(a) >= FAR_IN_A
             and self._kernel.extents[last] >= FEWEST_PACKED_TILES * self.mr
             and self.panels >= FEWEST_USES
         )

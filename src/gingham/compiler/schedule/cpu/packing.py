@@ -15,6 +15,7 @@ from gingham.compiler.schedule.point import Point
 from gingham.graph.affine import Affine, flat_offset
 from gingham.graph.sizes import common_factor, has_sizes
 
+PREFETCHED_TERMS = 8  # ahead, since each term may lie in another page
 TRANSPOSED_TERMS, TRANSPOSED_NEIGHBOURS = 4, 8  # the most that are turned in registers at once
 
 
@@ -41,7 +42,8 @@ class Panels:
         """
         code = point.code
         origin = memory + code.affine(self.offset * -1, {x.axis.number: x.start for x in part})
-        if self._source.offset.coefficient(self._index) == 1:
+        ahead = PREFETCHED_TERMS * self._source.offset.coefficient(part[-1].axis.number)
+        if is_contiguous := self._source.offset.coefficient(self._index) == 1:
             terms, neighbours, pitch = 1, self._width, self.depth
         else:
             terms = math.gcd(TRANSPOSED_TERMS, common_factor(self._lengths[part[-1].axis.number]))
@@ -49,6 +51,8 @@ class Panels:
 
         def copy(inner: Point) -> None:
             (loaded,) = inner.compute([0])
+            if is_contiguous:
+                inner.prefetch_at(self._source.buffer, self._source.offset + ahead)
             across = (inner.indices[self._index] - first) * pitch
             start = origin + (across + code.affine(self.offset, inner.indices))
             count = dict(inner.lanes).get(self._index, 1)
