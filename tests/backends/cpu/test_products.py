@@ -148,3 +148,13 @@ def test_a_wide_depthwise_window(taps, stride):
     )
     arrays = whole_numbers(graph.inputs, 0)
     np.testing.assert_array_equal(run(DEVICES[2], graph, arrays)[0], graph.evaluate(*arrays)[0])
+
+
+def test_a_loop_packs_its_matrix_before_it_starts():
+    def recurrent(x, w):
+        return ops.scan(lambda h, row: (ops.clip(row + h @ w, -2, 2), h), x[0], x)[0]
+
+    graph, device = graph_of_function(recurrent, (5, 30, 136), (136, 136)), DEVICES[2]
+    assert not any("B packed" in x for x in schedules(device, graph))
+    arrays = whole_numbers(graph.inputs, 0)
+    np.testing.assert_array_equal(run(device, graph, arrays)[0], graph.evaluate(*arrays)[0])

@@ -5,6 +5,9 @@ stays in the nearest cache, and a part of the block of A in the second. K is cut
 alone, so a result does not depend on the number of threads.
 
 With a tile of 6 x 16 on two threads, 2048 rows by 1024 columns are 48 blocks of 174 by 256.
+
+With a few rows nothing is used twice, and memory sets the pace. B is then streamed: a part is only
+a few of its rows, and a block is as wide as keeps its sums near.
 """
 
 from __future__ import annotations
@@ -23,13 +26,13 @@ from gingham.graph.sizes import Size, derived, estimating, typical
 
 GROUP_COLUMNS = 256  # NC
 MOST_TERMS = 256  # KC
-# With few rows, B is read a few of its rows at a time, each in a long run.
 MOST_STREAMED_ROWS, STREAMED_TERMS, STREAMED_COLUMNS = 16, 8, 2048
+FEWEST_STREAMED_COLUMNS = 256
 UNROLLED_FMAS = 32  # a narrow tile takes several terms in each pass of its loop
 FAR = 64  # floats; terms so far apart crowd into a few sets of the cache
 FAR_IN_A = 32  # where a tile takes only a few floats of each term
 FEWEST_USES = 4  # of each element, to repay a copy
-FEWEST_PACKED_TILES = 8  # side by side in A; a shorter run is not worth a block of its own
+FEWEST_PACKED_TILES = 4  # side by side in A; a shorter run is not worth a block of its own
 # A block also pays to bring its operands near: as for this many more tiles, and more panels.
 TILES_TO_READ_B, PANELS_TO_READ_A = 1.5, 1.0
 STRAGGLING = 0.25  # of a block: how long the last thread is waited for
@@ -49,15 +52,9 @@ class Blocking:
         self.across = Axis(along, kernel.extents[along], 1 if outer else self.nr)
         self.panels = self.across.trips
         self.is_in_panels = bool(outer) and self._is_b_in_panels()
-        is_b_scattered = self._between_terms(self.gemm.b) >= max(FAR, self.nr + 1)
-        self.streams = is_b_scattered and not layout.needs_packing and self._is_thin(machine)
-        self.most_terms = min(MOST_TERMS, machine.l1_bytes // 4 // self.nr)
-        self._widest = GROUP_COLUMNS // self.nr
-        if self.streams:
-            self.most_terms = STREAMED_TERMS // (2 if self.mr < 3 else 1)
-            self._widest = STREAMED_COLUMNS // self.nr
-        elif self._streams_a(machine):
-            self.most_terms = machine.l2_bytes // 16 // self.nr
+        self.is_a_far = self._is_a_far(machine)
+        self.streams = not layout.needs_packing and self._is_thin(machine)
+        self.most_terms, self._widest = self._limits(machine)
         self.terms = self._parts(layout.tile.vectors)
 
         self.packs_a = self._is_a_worth_packing()
@@ -68,11 +65,10 @@ class Blocking:
 
         tiles, panels = self._shape_of_a_block(threads)
         self.block_rows, self.group_panels = tiles * self.mr, panels
-        most_rows = (
-            BLOCK_ROWS if isinstance(self.rows, Size) else min(BLOCK_ROWS, self.rows + self.mr)
-        )
-        self.most_rows = most_rows if isinstance(tiles, Size) else self.block_rows
+        most_rows = BLOCK_ROWS if isinstance(self.rows, Size) else self.rows + self.mr
+        self.most_rows = min(most_rows, BLOCK_ROWS) if isinstance(tiles, Size) else self.block_rows
         self.most_panels = self._widest if isinstance(panels, Size) else panels
+        is_b_scattered = self._between_terms(self.gemm.b) >= max(FAR, self.nr + 1)
         is_copy_repaid = is_b_scattered and tiles >= FEWEST_USES and not self.streams
         self.packs_b = layout.needs_packing or is_copy_repaid
         self.counts = self._counts(tiles, self.group_panels)
@@ -84,16 +80,25 @@ class Blocking:
         terms = (flat_offset(serial, kernel.serial) * self.nr).terms
         return b.offset.coefficient(self.column) == 1 and b.offset.terms[-len(terms) :] == terms
 
-    def _streams_a(self, machine: Machine) -> bool:
-        """Whether a large A passes once by a single panel. Its rows are then read in long runs."""
+    def _is_a_far(self, machine: Machine) -> bool:
+        """Whether A is too large for the second-level cache, and is read in place."""
         is_large = 4 * self._kernel.footprint(self.gemm.a) > machine.l2_bytes
-        return self.panels == 1 and is_large and self._between_terms(self.gemm.a) == 1
+        return is_large and self._between_terms(self.gemm.a) == 1
 
     def _is_thin(self, machine: Machine) -> bool:
-        """Whether the rows are so few that the time goes on bringing B from far away."""
-        rows = math.prod(self._kernel.extents[i] for i in self.gemm.m)
-        is_large = 4 * self._kernel.elements(self.gemm.b) > machine.l1_bytes
-        return is_large and not isinstance(rows, Size) and rows <= MOST_STREAMED_ROWS
+        """Whether the rows are so few that the time goes on bringing B's long rows from afar."""
+        rows, b = math.prod(self._kernel.extents[i] for i in self.gemm.m), self.gemm.b
+        is_large = 4 * self._kernel.elements(b) > machine.l1_bytes
+        is_wide = self._between_terms(b) >= FEWEST_STREAMED_COLUMNS
+        return is_large and is_wide and not isinstance(rows, Size) and rows <= MOST_STREAMED_ROWS
+
+    def _limits(self, machine: Machine) -> tuple[int, int]:
+        """The most terms in a part, and the most panels in a block."""
+        if self.streams:
+            return STREAMED_TERMS // (2 if self.mr < 3 else 1), STREAMED_COLUMNS // self.nr
+        if self.is_a_far and self.panels == 1:  # A passes only once, so best in long runs
+            return machine.l2_bytes // 16 // self.nr, 1
+        return min(MOST_TERMS, machine.l1_bytes // 4 // self.nr), GROUP_COLUMNS // self.nr
 
     def _parts(self, vectors: int) -> Blocks:
         kernel = self._kernel

@@ -9,7 +9,7 @@ whether either is better packed first. One work-group does this:
       for each of its panels
         pack that part of the panel, or not
         for each MR rows of its block
-          prefetch a share of the part of B that comes next
+          prefetch a share of the part of B that comes next, and at the first panel, rows of A
           sum the tile in registers, and add it to the block's sums, in local memory
           after the last part of K, run the epilogue over those rows
 """
@@ -37,6 +37,7 @@ from gingham.graph.affine import Affine, flat_offset
 from gingham.graph.dtypes import BOOL, FLOAT32, INT32, INT64
 from gingham.graph.sizes import Size, estimating, typical
 
+PREFETCHED_TILES, PREFETCHED_LINES = 2, 4  # ahead in A, and of each row
 MOST_FINISHED = 3  # vectors at once in an epilogue; more would spill, and compile slowly
 
 Indices = dict[int, Integer]
@@ -216,6 +217,9 @@ class _Writer:
                 prefetch = self._prefetch_share(upcoming, tile, part)
                 # With K in one part, all tiles use one place, which stays in the nearest cache.
                 sums = self.sums + (earlier + tile * self.nr if cut.terms.count != 1 else 0)
+                if cut.is_a_far:
+                    with code.when(code.compare("eq", earlier, 0)):
+                        self._prefetch_rows(block, part, tile)
                 rows = self._rows_of_tile(block, part, tile)
                 self._sum_tile(part, _Operands(rows, panel, columns, prefetch), sums)
                 with code.when(part.is_last):
@@ -261,6 +265,22 @@ class _Writer:
             indices = {i: n * in_a_line[i] for i, n in code.unravel(line, lines).items()}
             code.prefetch(self.point.memory[b.buffer] + (upcoming + code.terms(b.offset, indices)))
         return None
+
+    def _prefetch_rows(self, block: _Block, part: _Part, tile: Integer) -> None:
+        """Fetches the start of a later tile's rows of A. The processor then follows each row."""
+        code, cut, line_floats = self.code, self.cut, self.machine.line_bytes // 4
+        later = code.minimum(tile + PREFETCHED_TILES * self.mr, cut.block_rows - self.mr)
+        start = code.terms(self.a_offset, {span.axis.number: span.start for span in part.spans})
+        run = typical(cut.terms.lengths[part.spans[-1].axis.number])
+        for row in self._each_row(self._rows_of_tile(block, part, later), start):
+            for line in range(0, run, line_floats)[:PREFETCHED_LINES]:
+                code.prefetch(row + line)
+
+    def _each_row(self, rows: Sequence[Pointer], term: Integer) -> list[Pointer]:
+        """Where a term is in each row of a tile. Rows that are evenly spaced come as the first."""
+        if self.row_step is None:
+            return [row + term for row in rows]
+        return [rows[0] + term + r * self.row_step for r in range(self.mr)]
 
     def _spread_prefetch(
         self, upcoming: Integer, tile: Integer, part: _Part
@@ -325,9 +345,7 @@ class _Writer:
     ) -> None:
         code = self.code
         bs = self._load_row(operands.panel + code.terms(self.b_offset, terms), operands.columns)
-        rows = [row + code.terms(self.a_offset, terms) for row in operands.rows]
-        if self.row_step is not None:
-            rows = [rows[0] + r * self.row_step for r in range(self.mr)]
+        rows = self._each_row(operands.rows, code.terms(self.a_offset, terms))
         for row, row_totals in zip(rows, totals, strict=True):
             element = code.splat(code.load(row), self.lanes)
             for b, total in zip(bs, row_totals, strict=True):
