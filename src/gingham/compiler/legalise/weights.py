@@ -101,10 +101,12 @@ def _packing_of(side: int) -> Pass:
     def rule(launch: Launch, target: Target) -> Sequence[Step]:
         kernel = launch.flat
         assert kernel.gemm
-        how = target.weight_packing(kernel, (kernel.gemm.a, kernel.gemm.b)[side])
-        if not how:
+        weights = (kernel.gemm.a, kernel.gemm.b)[side]
+        how = target.weight_packing(kernel, weights)
+        # A copy of overlapping windows would be too large to keep.
+        if not how or kernel.elements(weights) > kernel.footprint(weights):
             return packing.pack_operands(Plan((), (), [launch]), target).steps
-        at, columns = kernel.code.index(how.operand), kernel.extents[how.column]
+        at, columns = kernel.code.index(weights), kernel.extents[how.column]
         whole = columns - columns % how.width
         steps: list[Launch] = []
         for start, stop in (0, whole), (whole, columns):

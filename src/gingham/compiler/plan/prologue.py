@@ -56,9 +56,9 @@ def split_prologue(plan: Plan, target: Target) -> Plan:
     """The plan without those launches. It takes what they keep as inputs, after its own."""
     parts = _parts(plan)
     points = sum(LAUNCH_POINTS + _points(x) for part in parts for x in part.launches)
-    if points < FEWEST_POINTS:
-        return plan
     small = [x for x in parts if _bytes(x.outputs) < SMALL_PART]
+    if points < FEWEST_POINTS and len(small) == len(parts):
+        return plan
     parts = [x for x in parts if _bytes(x.outputs) >= SMALL_PART] + [_joined(small)] * bool(small)
     moved = {id(x) for part in parts for x in part.steps}
     rest = plan.rewritten(lambda steps: [x for x in steps if id(x) not in moved])
