@@ -143,6 +143,10 @@ def windows(x):
     return each_step(len(x), lambda i, h: ops.tanh(h + x[i : i + 2]), x[:2])
 
 
+def made_inside(x):
+    return each_step(len(x), lambda i, h: ops.tanh(h + (2 * x[::-1])[i]), x[0])
+
+
 def nested(x):
     def outer(i, h):
         return each_step(2, lambda j, h: ops.tanh(h + x[2 * i + j]), h)
@@ -152,16 +156,24 @@ def nested(x):
 
 def bounded(x):
     def step(state):
-        return state[0] + 1, ops.tanh(state[1] + x[state[0]])
+        return state[0] + 1, ops.tanh(state[1] + x[state[0]] + ops.sin(x)[state[0]])
 
     return ops.while_loop(lambda state: state[0] < len(x), step, (0, x[0]), 200)[1]
 
 
-@pytest.mark.parametrize("loop", [fill, two_rows, columns, windows, nested, bounded])
+@pytest.mark.parametrize("loop", [fill, two_rows, columns, windows, made_inside, nested, bounded])
 def test_a_loop_over_rows_and_its_gradient_are_linear(loop):
     step = ops.value_and_grad(lambda x: ops.sum(loop(x)))
     short, long = (counted(step, (n, 512)).points for n in (10, 30))
     assert long < 3.3 * short
+
+
+def test_the_gradient_of_a_table_that_a_loop_makes(device):
+    def weighted(x):
+        return each_step(3, lambda i, total: total * 10 + ops.sum((x * x).T[i]), 0.0)
+
+    x = np.arange(6, dtype="f4").reshape(2, 3)
+    np.testing.assert_array_equal(gingham.jit(gingham.grad(weighted))(x), 2 * x * [100, 10, 1])
 
 
 def grow(x, bound):

@@ -14,7 +14,7 @@ from gingham.graph.calls import Call, Result, or_zeros
 from gingham.graph.contraction import Contraction, full
 from gingham.graph.dtypes import Array
 from gingham.graph.gradient import backpropagate, differentiable
-from gingham.graph.movement import Identity
+from gingham.graph.movement import Gather, Identity, alias_root
 from gingham.graph.node import Graph, Input, Node, Type, ancestors, descendants
 
 T = TypeVar("T")
@@ -60,6 +60,8 @@ class Scan(Call):
     ) -> Sequence[Node | None]:
         """The gradients, from a reversed scan over values that the forward scan saves."""
         body, count = self.body, self.carries
+        if lean := _with_tables_outside(self, node, count + self.sequences, wanted):
+            return _gradients_of(lean, node, upstream, wanted)
         carried = self._differentiable_carries(wanted)
         stacked = {n: g for n, g in enumerate(upstream) if n >= count and g is not None}
         seeds = {n: Input(body.outputs[n].type)() for n in (*carried, *stacked)}
@@ -70,7 +72,8 @@ class Scan(Call):
         step = dict(zip(targets, or_zeros(found, [body.inputs[n] for n in targets]), strict=True))
 
         sliced = [n for n in targets if count <= n < count + self.sequences]
-        summed = [n for n in targets if n >= count + self.sequences]
+        reached = (n for n, gradient in zip(targets, found, strict=True) if gradient is not None)
+        summed = [n for n in reached if n >= count + self.sequences]
         totals = [Input(Type(step[n].shape, dtypes.widened(step[n].dtype)))() for n in summed]
         outputs = (
             *[step[n] for n in carried],
@@ -96,7 +99,8 @@ class Scan(Call):
         )
         by_input = dict(zip((*carried, *summed, *sliced), results, strict=True))
         return [
-            by_input[n].astype(x.dtype) if n in step else None for n, x in enumerate(node.inputs)
+            by_input[n].astype(x.dtype) if n in by_input else None
+            for n, x in enumerate(node.inputs)
         ]
 
     def _differentiable_carries(self, wanted: Sequence[bool]) -> list[int]:
@@ -138,6 +142,37 @@ def _repeats(node: Node) -> bool:
     return is_view and node.size > node.inputs[0].size
 
 
+def _with_tables_outside(
+    loop: Scan | While, node: Node, changing: int, wanted: Sequence[bool]
+) -> Graph | None:
+    """The loop, after the tables that it would compute alike at each step, if there are any.
+
+    The gradient of `x.T[i]` then adds one row at each step, and is transposed once.
+    """
+    body = loop.body
+    varying = descendants(body.inputs[:changing], body.nodes)
+    active = differentiable([*itertools.compress(body.inputs, wanted)], body.nodes)
+    gathers = (x for x in body.nodes if isinstance(x.op, Gather) and x in varying)
+    read = dict.fromkeys(alias_root(x.inputs[0]) for x in gathers)
+    tables = tuple(x for x in read if x.inputs and x in active and x not in varying)
+    if not tables:
+        return None
+    operands = tuple(Input(x.type)() for x in node.inputs)
+    made = Graph(body.inputs[changing:], tables).inline(operands[changing:])
+    lean = replace(loop, body=_closed((*body.inputs, *tables), body.outputs))
+    return Graph(operands, tuple(lean.unpack(*operands, *made)))
+
+
+def _gradients_of(
+    equal: Graph, node: Node, upstream: Sequence[Node | None], wanted: Sequence[bool]
+) -> list[Node | None]:
+    """The gradients of a call's inputs, through a graph that computes the same results."""
+    inputs = [Identity()(x) for x in node.inputs]  # one node may be several of them
+    sources, outputs = [*itertools.compress(inputs, wanted)], equal.inline(inputs)
+    found = backpropagate(outputs, upstream, sources, ancestors(outputs, stop=inputs))
+    return [*map(dict(zip(sources, found, strict=True)).get, inputs)]
+
+
 def _closed(inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
     """The part of a larger graph between these nodes, on parameters of its own."""
     parameters = tuple(Input(x.type)() for x in inputs)
@@ -162,7 +197,7 @@ class Cond(Call):
     ) -> Sequence[Node | None]:
         """The gradients, from a second branch that recomputes the forward values it needs."""
         flowing = {n: g for n, g in enumerate(upstream) if g is not None}
-        targets = [n for n, is_wanted in enumerate(wanted[1:]) if is_wanted]
+        targets = sorted({n for arm in bodies(node) for n in _inputs_read(arm) if wanted[1 + n]})
 
         def backward(branch: Graph) -> Graph:
             seeds = [Input(g.type)() for g in flowing.values()]
@@ -212,11 +247,8 @@ class While(Call):
                 "while_loop has no gradient, since its length is unknown. "
                 "Give it maximum_iterations, or use scan."
             )
-        inputs = [Identity()(x) for x in node.inputs]  # one node may be several of them
-        sources = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-        outputs = self._as_scans(self.bound).inline(inputs)
-        found = backpropagate(outputs, upstream, sources, ancestors(outputs, stop=inputs))
-        return [*map(dict(zip(sources, found, strict=True)).get, inputs)]
+        lean = _with_tables_outside(self, node, len(self.body.outputs), wanted)
+        return _gradients_of(lean or self._as_scans(self.bound), node, upstream, wanted)
 
     def _as_scans(self, passes: int) -> Graph:
         """The loop as nested scans, each step of which is skipped once the loop has ended.

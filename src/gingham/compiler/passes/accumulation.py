@@ -19,7 +19,7 @@ from gingham.graph.contraction import Contraction, full
 from gingham.graph.dtypes import Shape
 from gingham.graph.movement import Reshape, Scatter, alias_root, concatenation
 from gingham.graph.node import Cast, Constant, Elementwise, Graph, Node, Type, copy_node
-from gingham.graph.sizes import has_sizes
+from gingham.graph.sizes import has_sizes, typical
 
 FEWEST_STACKED = 4
 FEWEST_ASSEMBLED = 6
@@ -48,8 +48,9 @@ def merge_terms(graph: Graph) -> Graph:
             merged = (_stacked(found) if shared.isdisjoint(found) else None) or _assembled(found)
         # An elementwise term, such as weight decay, is free where it fuses into the sum's reader.
         if node in outputs or not any(isinstance(x.op, Elementwise) for x in inputs):
-            for n in (n for n in (1, 0) if readers[node.inputs[n]] == 1):
-                merged = merged or _scattered(inputs[n], inputs[1 - n])
+            for n in (1, 0):
+                is_shared = readers[node.inputs[n]] > 1
+                merged = merged or _scattered(inputs[n], inputs[1 - n], is_shared)
         return merged or copy_node(node, inputs)
 
     return graph.rewrite(rule)
@@ -135,7 +136,7 @@ def _as_slice(term: Node) -> _Slice | None:
     return None
 
 
-def _scattered(sparse: Node, dense: Node) -> Node | None:
+def _scattered(sparse: Node, dense: Node, is_shared: bool) -> Node | None:
     """`sparse + dense` as scatters into `dense`, if `sparse` is scatter-adds into zeros."""
     scatters, x = [], alias_root(sparse)
     if isinstance(x.op, Cast) and x.dtype == dtypes.widened(x.inputs[0].dtype):
@@ -145,6 +146,8 @@ def _scattered(sparse: Node, dense: Node) -> Node | None:
         x = alias_root(x.inputs[0])
     if not scatters or not is_zeros(x):
         return None
+    if is_shared and 2 * sum(typical(y.inputs[2].size) for y in scatters) > typical(dense.size):
+        return None  # scattering again for each reader would cost more than adding
     total = dense
     for scatter in reversed(scatters):
         _, rows, updates = scatter.inputs
