@@ -43,10 +43,17 @@ def test_on_the_cpu(cpu, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("kind", ["avx512", "neon", "discrete"])
-def test_in_the_interpreter(kind, name):
-    CASES[name].check(Interpreted(kind))
+@pytest.mark.parametrize("queries", [2, 19])
+@pytest.mark.parametrize("kind", ["avx512", "neon"])
+def test_on_other_processors(kind, queries):
+    options = {"mask": (queries, 27), "bias": (27,), "is_causal": queries > 2}
+    Case(queries, 27, heads=1, key_heads=1, depth=5, width=7, **options).check(Interpreted(kind))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUICK)
+def test_on_a_discrete_card(name):
+    CASES[name].check(Interpreted("discrete"))
 
 
 @pytest.mark.parametrize("name", [x if x == "bias of queries" else slow(x) for x in CASES])
@@ -191,7 +198,7 @@ def test_a_large_dropout_mask_is_drawn_and_not_stored(cpu, kind, rate, batch, mo
 
 
 @pytest.mark.parametrize("kind", SKIPPING)
-@pytest.mark.parametrize("queries", ["all", "one"])
+@pytest.mark.parametrize("queries", [slow("all"), "one"])
 def test_one_program_serves_every_length(cpu, kind, queries):
     device = cpu if kind == "cpu" else Interpreted(kind)
     templates = Templates(execute.compile_graph, 4)

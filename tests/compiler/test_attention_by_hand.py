@@ -117,7 +117,13 @@ def operands():
     return [*[rng.normal(size=x).astype("f4") for x in (*shapes, (HEADS, QUERIES, KEYS))], mask]
 
 
-@pytest.mark.parametrize("name", FUSED | OTHERS)
+QUICK = ["merged heads", "zeroed rows", "a fill that visible scores are under", "dropout"]
+QUICK += ["under vmap", "the weights are used again", "a second derivative"]
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in FUSED | OTHERS]
+)
 def test_results_and_gradients_are_those_of_the_ops_as_written(cpu, name, monkeypatch):
     function, arrays = with_gradients((FUSED | OTHERS)[name], 4), operands()
     graph = traced(function, *arrays)

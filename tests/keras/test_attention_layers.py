@@ -14,6 +14,8 @@ from keras import layers
 import gingham
 from gingham import ops
 from gingham.backends.cpu.device import CpuDevice
+from gingham.compiler.pipeline import make_plan
+from gingham.compiler.plan import memory
 from gingham.graph import recognition
 from gingham.tracing.differentiate import value_and_grad
 
@@ -22,6 +24,12 @@ LAYERS = {
     "grouped": lambda rate: layers.GroupQueryAttention(4, 4, 2, dropout=rate, seed=1),
     "Luong": lambda rate: layers.Attention(use_scale=True, dropout=rate, seed=1),
 }
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    with gingham.device("cpu"):
+        yield
 
 
 @pytest.mark.parametrize("rate", [pytest.param(0.0, marks=pytest.mark.slow), 0.25])
@@ -62,3 +70,19 @@ def test_a_layer_trains_without_its_scores(name, rate, monkeypatch):
     monkeypatch.setattr(recognition, "recognise", lambda node: None)
     for ours, expected in zip(found, graph().evaluate(*arrays), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+def test_dropout_and_masks_over_8192_positions_need_no_matrix():
+    layer = layers.MultiHeadAttention(8, 16, dropout=0.1)
+    layer.build((1, 8192, 16), (1, 8192, 16))
+    weights, state = (
+        [*map(keras.ops.convert_to_numpy, y)]
+        for y in (layer.trainable_variables, layer.non_trainable_variables)
+    )
+
+    def step(x, mask, *seeds):
+        options = {"value_mask": mask, "use_causal_mask": True, "training": True}
+        return gingham.grad(lambda x: layer.stateless_call(weights, seeds, x, x, **options)[0])(x)
+
+    graph = traced(step, np.zeros((1, 8192, 16), "f4"), np.ones((1, 8192), bool), *state)
+    assert memory.arena(make_plan(graph, {}, CpuDevice().target), 64)[1] < 8192 * 8192
