@@ -41,10 +41,18 @@ OPTION = (
 WATCHED = "_gingham_tensor"  # the attribute of a watched TensorFlow tensor that holds its twin
 
 # Code that takes values as data, or only to look at them.
-_READERS = ("tensorflow.python.data", "tensorflow.python.ops.summary", "tensorboard")
-_READERS += ("keras.src.layers.preprocessing", "keras.src.utils", "keras.src.backend.tensorflow")
-_READERS += ("keras.src.callbacks", "keras.src.trainers.data_adapters")
-_READERS += ("tensorflow.python.ops.check_ops", "tensorflow.python.ops.script_ops")
+_READERS = (
+    "keras.src.backend.tensorflow",
+    "keras.src.callbacks",
+    "keras.src.layers.preprocessing",
+    "keras.src.trainers.data_adapters",
+    "keras.src.utils",
+    "tensorboard",
+    "tensorflow.python.data",
+    "tensorflow.python.ops.check_ops",
+    "tensorflow.python.ops.script_ops",
+    "tensorflow.python.ops.summary",
+)
 _HARMLESS_STATE = ("Assert", "LookupTable", "HashTable", "DestroyResource", "Delete")
 _K = "keras._tf_keras.keras.backend"
 _announced: set[str] = set()

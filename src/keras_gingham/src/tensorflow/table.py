@@ -149,7 +149,7 @@ def _adapted(name: str, entry: Row, theirs: Function) -> Function:
     if entry.by_position:
         required = [p for p in parameters.values() if p.default is p.empty]
         names = list(signature.parameters)[: len(required)]
-    converters = {"Tensor": as_tensor, "DType": as_dtype, "Static": static}
+    converters: dict[str, Function] = {"Tensor": as_tensor, "DType": as_dtype, "Static": static}
     kinds = [str(p.annotation).removesuffix(" | None") for p in parameters.values()]
 
     def call(*args: Any, **kwargs: Any) -> Any:

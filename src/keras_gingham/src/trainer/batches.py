@@ -60,7 +60,7 @@ class Batches(EpochIterator):
 
     def _get_iterator(self) -> Iterator[Any]:
         if self.as_given:
-            return iter(self.data_adapter.get_numpy_iterator())
+            return (data for data in self.data_adapter.get_numpy_iterator())
         if isinstance(self.data_adapter, ArrayDataAdapter):
             return _slices(self.data_adapter)
         # A source may refill its buffer while the batch that it gave before is still in use.

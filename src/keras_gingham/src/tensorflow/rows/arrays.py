@@ -108,7 +108,8 @@ def arange(start: Static, limit: Static, delta: Static, dtype: DType | None) -> 
 
 @row("linspace")
 def linspace(start: Any, stop: Any, num: Static, axis: Static) -> Any:
-    return ops.linspace(*promoted(start, stop), num, axis=axis)
+    first, last = promoted(start, stop)
+    return ops.linspace(first, last, num, axis=axis)
 
 
 @row("meshgrid")

@@ -171,7 +171,7 @@ def adjust_brightness(image: Tensor, delta: Any) -> Tensor:
 def adjust_contrast(images: Tensor, contrast_factor: Any) -> Tensor:
     def change(x: Tensor) -> Tensor:
         mean = ops.mean(x, (-3, -2), keepdims=True)
-        return (x - mean) * contrast_factor + mean
+        return ops.multiply(x - mean, contrast_factor) + mean
 
     return _as_floats(images, change)
 

@@ -82,5 +82,5 @@ def ctc_batch_cost(
     y_true: Tensor, y_pred: Tensor, input_length: Tensor, label_length: Tensor
 ) -> Tensor:
     logits, blank = ops.log(y_pred + config.epsilon()), y_pred.shape[-1] - 1
-    lengths = (ops.ravel(x).astype("int32") for x in (label_length, input_length))
-    return nn.ctc_loss(y_true, logits, *lengths, mask_index=blank)[:, None]
+    labelled, given = (ops.ravel(x).astype("int32") for x in (label_length, input_length))
+    return nn.ctc_loss(y_true, logits, labelled, given, mask_index=blank)[:, None]

@@ -81,7 +81,7 @@ def norm(tensor: Tensor, ord: Any, axis: Static, keepdims: bool | None) -> Tenso
         return ops.max(abs(tensor), axis, bool(keepdims))
     if isinstance(ord, str) or ord <= 0:
         raise unsupported("tf.norm", "ord", ord)
-    return ops.sum(abs(tensor) ** ord, axis, bool(keepdims)) ** (1 / ord)
+    return ops.power(ops.sum(abs(tensor) ** ord, axis, bool(keepdims)), 1 / ord)
 
 
 @row("linalg.normalize")
@@ -99,7 +99,7 @@ def global_norm(t_list: Any) -> Tensor:
 def clip_by_norm(t: Tensor, clip_norm: Any, axes: Static) -> Tensor:
     squares = ops.sum(t * t, axes, keepdims=True)
     length = ops.where(squares > 0, ops.sqrt(ops.where(squares > 0, squares, 1)), 0)
-    return t * clip_norm / ops.maximum(length, clip_norm)
+    return ops.divide(t * clip_norm, ops.maximum(length, clip_norm))
 
 
 @row("clip_by_global_norm")

@@ -66,7 +66,7 @@ def squared_difference(x: Any, y: Any) -> Tensor:
 
 @row("math.scalar_mul")
 def scalar_mul(scalar: Any, x: Tensor) -> Tensor:
-    return x * scalar
+    return ops.multiply(x, scalar)
 
 
 @row("math.multiply_no_nan")

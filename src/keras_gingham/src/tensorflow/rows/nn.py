@@ -79,7 +79,7 @@ def sigmoid_cross_entropy(labels: Tensor, logits: Tensor) -> Tensor:
 
 @row("nn.weighted_cross_entropy_with_logits")
 def weighted_cross_entropy(labels: Tensor, logits: Tensor, pos_weight: Any) -> Tensor:
-    return labels * pos_weight * nn.softplus(-logits) + (1 - labels) * nn.softplus(logits)
+    return ops.add(labels * pos_weight * nn.softplus(-logits), (1 - labels) * nn.softplus(logits))
 
 
 @row("nn.softmax_cross_entropy_with_logits")
@@ -112,7 +112,7 @@ def batch_normalization(
     x: Tensor, mean: Any, variance: Any, offset: Any, scale: Any, variance_epsilon: Any
 ) -> Tensor:
     normal = (x - mean) * ops.rsqrt(ops.add(variance, variance_epsilon))
-    return normal * (1 if scale is None else scale) + (0 if offset is None else offset)
+    return ops.add(normal * (1 if scale is None else scale), 0 if offset is None else offset)
 
 
 @row("nn.bias_add")

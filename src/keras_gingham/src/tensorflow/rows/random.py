@@ -54,12 +54,13 @@ def _next(seed: int | None) -> Tensor:
 
 @row("random.normal", in_any_trace=True)
 def normal(shape: Static, mean: Any, stddev: Any, dtype: DType, seed: Any) -> Tensor:
-    return (random.normal(_next(seed), shape, dtype=dtype) * stddev + mean).astype(dtype)
+    return ops.add(random.normal(_next(seed), shape, dtype=dtype) * stddev, mean).astype(dtype)
 
 
 @row("random.truncated_normal", in_any_trace=True)
 def truncated_normal(shape: Static, mean: Any, stddev: Any, dtype: DType, seed: Any) -> Tensor:
-    return (random.truncated_normal(_next(seed), shape, dtype=dtype) * stddev + mean).astype(dtype)
+    draws = random.truncated_normal(_next(seed), shape, dtype=dtype)
+    return ops.add(draws * stddev, mean).astype(dtype)
 
 
 @row("random.uniform", in_any_trace=True)
