@@ -149,7 +149,10 @@ def serve(model_name, clock):
 def start_peer(checkout, options):
     command = [sys.executable, "-W", "ignore", __file__, "--serve", *options]
     cache = Path(os.environ["GINGHAM_CACHE_DIR"], "peer")
-    environment = os.environ | {"PYTHONPATH": str(checkout / "src"), "GINGHAM_CACHE_DIR": str(cache)}
+    environment = os.environ | {
+        "PYTHONPATH": str(checkout / "src"),
+        "GINGHAM_CACHE_DIR": str(cache),
+    }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen(command, env=environment, text=True, **pipes)
 
@@ -192,7 +195,9 @@ def main():
     clock = time.process_time if options.cpu_time else time.perf_counter
     if options.serve:
         return serve(options.names[0], clock)
-    print("| Model | Programs | Difference | Steady, over static | New size, s | Over the other's |")
+    print(
+        "| Model | Programs | Difference | Steady, over static | New size, s | Over the other's |"
+    )
     print("|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as os.environ["GINGHAM_CACHE_DIR"]:
         for name in options.names or MODELS:
