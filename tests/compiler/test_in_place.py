@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graph_strategies import graph_of_function, run, whole_numbers
+from graph_strategies import any_graph, graph_of_function, run, whole_numbers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plan_emulator import Emulator
@@ -13,7 +13,8 @@ from gingham.compiler.kernel import materialise
 from gingham.compiler.passes import gathers
 from gingham.compiler.plan import memory, order
 from gingham.graph import dtypes
-from gingham.graph.node import Graph
+from gingham.graph.movement import Gather, Reshape
+from gingham.graph.node import Constant, Graph
 from gingham.tracing.control import vectorized_map
 
 
@@ -282,5 +283,22 @@ def test_sharing_buffers_changes_no_result(monkeypatch, examples):
         arrays = whole_numbers(graph.inputs, 0)
         found = run(Emulator(), graph, arrays, donations)
         np.testing.assert_equal(found, graph.evaluate(*arrays))
+
+    check()
+
+
+def test_a_gather_through_any_ops_picks_the_same_rows(monkeypatch):
+    monkeypatch.setattr(gathers, "SMALLEST_TABLE", 0)
+    monkeypatch.setattr(gathers, "LEAST_SAVING", 0)
+
+    @settings(max_examples=100)
+    @given(any_graph(), st.data())
+    def check(tangle, data):
+        graph, x = tangle[0], tangle[0].outputs[0]
+        width = data.draw(st.sampled_from([n for n in range(1, x.size + 1) if x.size % n == 0]))
+        rows = Constant.of(np.int32([[0, -1, 3], [x.size // width - 1, x.size // width, 1]]))()
+        graph = Graph(graph.inputs, (Gather()(Reshape((x.size // width, width))(x), rows),))
+        arrays = whole_numbers(graph.inputs, 0)
+        np.testing.assert_equal(run(Emulator(), graph, arrays), graph.evaluate(*arrays))
 
     check()
