@@ -17,8 +17,6 @@ from gingham.tracing.conversion import as_tensor
 from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
 
-_GATHER_COST = 2  # of an element, beside reading it in a window
-
 
 def max_pool(
     inputs: Any,
@@ -133,17 +131,15 @@ def _pool_parts(how: str, x: Tensor, axis: int, count: int) -> Tensor:
     """`x` pooled along one axis into `count` equal intervals, each over the elements it touches."""
     size, box = x.shape[axis], Box()
     at = box.indices(*x.shape[:axis], count, *x.shape[axis + 1 :])
-    stride, longest = size // count, size // count + 2
-    if size - (count - 1) * stride > _GATHER_COST * longest:  # windows drift far from any stride
-        part, tap = positions((count, longest), 0), positions((count, longest), 1)
-        element = part * size // count + tap
-        is_inside = (element * count < (part + 1) * size)[(..., *[None] * (x.ndim - axis - 1))]
-        under = gather_on(x, minimum(element, size - 1), axis)
-        windows = where(is_inside, under, scalar.identity(how, x.dtype))
-        read = windows, [*at[: axis + 1], box.index(longest), *at[axis + 1 :]]
-        return box.aggregate(how, at, read, first_wins=how == "max")
-    element = at[axis] * stride + box.index(size - (count - 1) * stride)
-    if size % count:  # element j touches part i if i * size < (j + 1) * count and the reverse
-        box.require((element + 1) * count - at[axis] * size - 1, below=size + count - 1)
-    read = x, [*at[:axis], element, *at[axis + 1 :]]
+    if size % count == 0:
+        element = at[axis] * (size // count) + box.index(size // count)
+        read = x, [*at[:axis], element, *at[axis + 1 :]]
+    else:  # no stride fits the windows, so they are gathered
+        grid = count, size // count + 2
+        part = positions(grid, 0)
+        under = part * size // count + positions(grid, 1)
+        is_inside = (under * count < (part + 1) * size)[(..., *[None] * (x.ndim - axis - 1))]
+        windows = gather_on(x, minimum(under, size - 1), axis)
+        windows = where(is_inside, windows, scalar.identity(how, x.dtype))
+        read = windows, [*at[: axis + 1], box.index(grid[1]), *at[axis + 1 :]]
     return box.aggregate(how, at, read, first_wins=how == "max")
