@@ -200,3 +200,12 @@ def test_narrow_weights_take_the_quicker_instructions(least, most, op, monkeypat
     np.testing.assert_array_equal(result, (x.astype("i8") - zero) @ w)
     assert re.findall(r"dot_\w+", log) == [op]
     assert "(250,) over (301,)" not in log  # the columns' sums are made once
+
+
+@pytest.mark.parametrize("shape", [(300, 64), (2, 24, 24, 4)])
+def test_a_batch_of_bytes_is_not_taken_for_weights(shape, monkeypatch, capsys):
+    x = rng.integers(0, 256, shape).astype("uint8")
+    layer, w = (ops.nn.conv, (3, 3, 4, 24)) if x.ndim == 4 else (ops.matmul, (64, 96))
+    kernel = rng.random(w, "f4")
+    _, log = schedules(lambda x: layer(x.astype("float32"), kernel), x, monkeypatch, capsys)
+    assert "tile" in log and "-bit tile" not in log

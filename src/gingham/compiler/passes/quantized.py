@@ -40,6 +40,7 @@ Expand: TypeAlias = Callable[[Composite, Sequence[Node]], Sequence[Node] | None]
 
 FEWEST_WEIGHTS = 1 << 10  # below which a product is too small to gain
 SHORTEST_GROUP = 8
+MOST_THIN_ROWS = 64
 _BYTES, _HALVES = (INT8, UINT8), (FLOAT16, BFLOAT16)
 
 
@@ -210,8 +211,10 @@ def is_weight(x: Node) -> bool:
 
 
 def _weight_only(product: _Product, expand: Expand) -> Node | None:
-    (x, w), rows = product.operands, product.count(product.m)
-    if widened(w.dtype) != FLOAT32 or typical(rows * product.count(product.k)) > typical(x.size):
+    (x, w), rows = product.operands, typical(product.count(product.m))
+    depth, columns = product.count(product.k), product.count(product.n)
+    has_windows = rows * depth > typical(x.size) or depth * columns > typical(w.size)
+    if widened(w.dtype) != FLOAT32 or has_windows:
         return None
     halves = _narrow(w, _HALVES)
     if halves and isinstance(_behind_views(halves)[0].op, Input):
@@ -222,8 +225,9 @@ def _weight_only(product: _Product, expand: Expand) -> Node | None:
         return None
     is_stable = is_weight(w)
     guess = _guess(product, x, weights, is_stable)
-    # Weights that may change would be checked and packed at every call.
-    if not guess or (not is_stable and (guess.checks or w.size < typical(x.size))):
+    # What may change is packed at every call. That repays only where memory sets the pace.
+    is_thin = rows <= MOST_THIN_ROWS and 4 * rows <= columns
+    if not guess or not (is_stable or (is_thin and not guess.checks)):
         return None
     found = expand(guess.op, guess.inputs)
     if not found or not guess.checks:
