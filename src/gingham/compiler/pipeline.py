@@ -18,6 +18,7 @@ from gingham.compiler.legalise.factoring import factor_broadcasts
 from gingham.compiler.legalise.narrow_floats import lower_narrow_floats
 from gingham.compiler.legalise.operands import widen_operands
 from gingham.compiler.legalise.scatters import sort_scatters
+from gingham.compiler.legalise.separation import separate_weights
 from gingham.compiler.legalise.split_k import split_reductions
 from gingham.compiler.legalise.weights import pack_activations, pack_weights
 from gingham.compiler.legalise.winograd import use_winograd
@@ -61,6 +62,7 @@ PLAN_PASSES = [
     factor_broadcasts,
     slice_huge_tensors,
     lower_narrow_floats,
+    separate_weights,
     pack_activations,
     use_winograd,
     pack_weights,  # and activations again: Winograd's form has a GEMM of its own

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from graph_strategies import graph_of_function, whole_numbers
+from graph_strategies import any_graph, graph_of_function, run, whole_numbers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from loop_emulator import Interpreted
 
 import gingham
@@ -16,6 +18,7 @@ from gingham.backends.cpu import machine
 from gingham.backends.cpu.device import CpuDevice
 from gingham.compiler.pipeline import make_plan
 from gingham.graph.node import Graph, Input
+from gingham.runtime import choice
 from gingham.tracing.cell import Cell
 
 TARGET = replace(CpuDevice().target, has_prologue=True)
@@ -85,12 +88,12 @@ def test_results_equal_numpys(name, lanes, registers):
     graph = with_weights(*CASES[name])
     device = CpuDevice(replace(machine.host(), lanes=lanes, spare_registers=registers), threads=2)
     assert name in ("accumulating", "branching") or make_plan(graph, {}, TARGET).prologue
-    run, (_, *weights) = device.compile(graph, {}), whole_numbers(graph.inputs, 0)
+    program, (_, *weights) = device.compile(graph, {}), whole_numbers(graph.inputs, 0)
     storages = [device.upload(w) for w in weights]
     for sign in 1, -1:
         x = whole_numbers(graph.inputs, sign + 2)[0]
         x.flat[0] = sign
-        (result,) = run([device.upload(x), *storages])
+        (result,) = program([device.upload(x), *storages])
         expected = graph.evaluate(x, *weights)[0]
         np.testing.assert_array_equal(result.read(graph.outputs[0].type), expected)
 
@@ -101,9 +104,9 @@ def test_no_panel_is_read_out_of_range(kind):
     graph, device = with_weights(ops.matmul, (7, 260), (260, 259)), Interpreted(kind)
     plan = make_plan(graph, {}, replace(device.target, has_prologue=True))
     assert plan.prologue
-    run = prologue.Prologue(plan, device.load).before(device.load(plan))
+    program = prologue.Prologue(plan, device.load).before(device.load(plan))
     x, w = whole_numbers(graph.inputs, 0)
-    (result,) = run([device.upload(x), device.upload(w)])
+    (result,) = program([device.upload(x), device.upload(w)])
     np.testing.assert_array_equal(result.read(graph.outputs[0].type), x @ w)
 
 
@@ -189,3 +192,37 @@ def test_a_narrow_weight_is_not_kept_in_float32():
     w = gingham.tensor(numbers(3, 3, 64, 128), "int8")
     convolve, x = gingham.jit(lambda x: ops.nn.conv(x, w * 0.5, 2)), numbers(1, 9, 9, 64)
     assert launches(lambda: convolve(x)) == launches(lambda: convolve(x))
+
+
+def test_a_weight_is_kept_apart_from_what_it_was_fused_with():
+    """The weights' largest value is a scalar, as the counter is, and so would share its kernel."""
+
+    def looping(x, w):
+        def step(carry):
+            n, h = carry
+            return n + 1, ops.clip(h @ (w * (ops.max(w) - ops.min(w))), -2, 2)
+
+        return ops.while_loop(lambda carry: carry[0] < 2, step, (0, x))[1]
+
+    graph = with_weights(looping, (3, 128), (128, 128))
+    plan = make_plan(graph, {}, TARGET)
+    assert not any(x.buffer in plan.stable for launch in plan.launches for x in launch.slots)
+    arrays = whole_numbers(graph.inputs, 0)
+    np.testing.assert_array_equal(run(CpuDevice(), graph, arrays)[0], graph.evaluate(*arrays)[0])
+
+
+@settings(max_examples=25)
+@given(any_graph(), st.data())
+def test_any_inputs_of_any_graph_may_be_weights(case, data):
+    """With the thresholds at nothing, so that all that can move to a prologue does."""
+    graph, donations = case
+    inputs = tuple(Input(x.type, data.draw(st.booleans()))() for x in graph.inputs)
+    graph = Graph(inputs, tuple(graph.inline(inputs)))
+    arrays = whole_numbers(graph.inputs, 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gingham.compiler.plan.prologue.FEWEST_POINTS", 0)
+        patch.setattr("gingham.compiler.plan.prologue.GRADIENTS_SHARE", 2)
+        patch.setattr("gingham.compiler.legalise.separation.FEWEST_POINTS", 0)
+        results = run(choice.cpu(), graph, arrays, donations)
+    for result, expected in zip(results, graph.evaluate(*arrays), strict=True):
+        np.testing.assert_array_equal(result, expected)

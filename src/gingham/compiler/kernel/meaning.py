@@ -28,7 +28,7 @@ _MEANINGS |= {"rem": np.fmod, "quot": lambda a, b: (a - np.fmod(a, b)) // b}
 _MEANINGS |= {"fma": _fused, "mad": _fused}
 # Named for the integers in `b`. Those in `a` are signed.
 _MEANINGS |= {"dot_i8": _dot("i1", "i1"), "dot_u8": _dot("i1", "u1")}
-_MEANINGS |= {"dot_u7": _dot("i1", "u1")}  # a promise that none is over 127
+_MEANINGS |= {"dot_u7": _dot("i1", "u1")}  # a promise that none is over 128
 _MEANINGS |= {"dot_pair": _dot("i2", "u1")}  # the two low bytes of `b`, times two int16
 
 

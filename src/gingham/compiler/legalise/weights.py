@@ -6,21 +6,19 @@ the GEMM's rows, so programs for different batch sizes and lengths share one cop
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from gingham.compiler.kernel.builder import reindexed
-from gingham.compiler.kernel.ir import Kernel, Load
+from gingham.compiler.kernel.ir import Kernel
 from gingham.compiler.legalise import packing
-from gingham.compiler.legalise.split_k import split_epilogue
-from gingham.compiler.plan.launches import Pass, bind, each_launch
+from gingham.compiler.plan.launches import Pass, each_launch
 from gingham.compiler.plan.prologue import stable_buffers
 from gingham.compiler.plan.steps import (
     Buffer,
     Launch,
     Loop,
     Plan,
-    Slot,
     Step,
     is_flat,
     touched,
@@ -29,7 +27,7 @@ from gingham.compiler.plan.steps import (
 )
 from gingham.compiler.target import Target
 from gingham.graph.affine import Affine
-from gingham.graph.sizes import has_sizes, typical
+from gingham.graph.sizes import typical
 
 FEWEST_PASSES = 4  # of a loop, to repay a copy before it
 
@@ -46,35 +44,12 @@ def pack_weights(plan: Plan, target: Target) -> Plan:
     In a loop, what stays the same at every pass counts as weights, since its copy is hoisted.
     """
     stable, invariants = stable_buffers(plan), dict[int, set[Buffer]]()
-    plan = _with_sums_apart(plan, stable)
     for loop in walk(plan.steps):
         if isinstance(loop, Loop) and typical(loop.length) >= FEWEST_PASSES:
             changing = {*written(loop.body), *written([loop]), *loop.windows}
             invariants |= {id(x): {*touched(x)} - changing for x in loop.body}
     passes = {None: packing.pack_operands} | _FOR_WEIGHTS
     return _by_weights(plan, target, lambda x: invariants.get(id(x), stable), passes)
-
-
-def _with_sums_apart(plan: Plan, stable: Set[Buffer]) -> Plan:
-    """A reduction of weights alone loses an epilogue that would keep it out of the prologue."""
-
-    def block(steps: Sequence[Step]) -> Iterator[Step]:
-        for step in steps:
-            if not (is_flat(step) and step.flat.serial and step.flat.reductions):
-                yield step
-                continue
-            kernel, slots = step.flat, dict[Hashable, Slot](enumerate(step.slots))
-            summed = [kernel.code[n] for n in kernel.needed_for(kernel.terms)]
-            inner, every = (
-                [slots[x.buffer].buffer in stable for x in loads if isinstance(x, Load)]
-                for loads in (summed, kernel.loads)
-            )
-            if inner and all(inner) and not all(every) and not has_sizes(kernel):
-                yield from [bind(x, slots, step.origin) for x in split_epilogue(kernel, slots)]
-            else:
-                yield step
-
-    return plan.rewritten(block) if stable else plan
 
 
 def _by_weights(

@@ -34,6 +34,7 @@ ALWAYS_KEPT, GROWTH, GROWTH_FOR_ROUTINES = 1 << 17, 2, 3
 SMALL_PART = 1 << 15  # bytes kept; such parts run as one, since each costs a call
 LAUNCH_POINTS = 1 << 11  # as dear as a launch
 FEWEST_POINTS = 1 << 16  # that repay looking at the weights on every call
+GRADIENTS_SHARE = 0.5
 
 
 def with_weights(plan: Plan, graph: Graph, target: Target) -> Plan:
@@ -48,16 +49,15 @@ def with_weights(plan: Plan, graph: Graph, target: Target) -> Plan:
         sum(typical(x.nbytes) for x in y.elements()) for y in (results & weights, weights)
     )
     # A function of weights alone is called for the very work that a prologue would skip.
-    has_use = target.has_prologue and 2 * matched < every and len(stable) < len(plan.inputs)
-    return replace(plan, stable=frozenset(stable)) if has_use else plan
+    has_use = matched < GRADIENTS_SHARE * every and len(stable) < len(plan.inputs)
+    return replace(plan, stable=frozenset(stable)) if has_use and target.has_prologue else plan
 
 
 def split_prologue(plan: Plan, target: Target) -> Plan:
     """The plan without those launches. It takes what they keep as inputs, after its own."""
     parts = _parts(plan)
-    points = sum(LAUNCH_POINTS + _points(x) for part in parts for x in part.launches)
     small = [x for x in parts if _bytes(x.outputs) < SMALL_PART]
-    if points < FEWEST_POINTS and len(small) == len(parts):
+    if _work(parts) < FEWEST_POINTS and len(small) == len(parts):
         return plan
     parts = [x for x in parts if _bytes(x.outputs) >= SMALL_PART] + [_joined(small)] * bool(small)
     moved = {id(x) for part in parts for x in part.steps}
@@ -69,6 +69,11 @@ def split_prologue(plan: Plan, target: Target) -> Plan:
 def stable_buffers(plan: Plan) -> set[Buffer]:
     """The weights, and what a prologue would make of them."""
     return {*plan.stable, *[x for part in _parts(plan) for x in part.outputs]}
+
+
+def saving(plan: Plan) -> int:
+    """The points of the launches that a prologue would take, with a charge for each launch."""
+    return _work(_parts(plan))
 
 
 def _parts(plan: Plan) -> list[Plan]:
@@ -94,7 +99,7 @@ def _parts(plan: Plan) -> list[Plan]:
 
 def _stable_launches(plan: Plan) -> list[Launch]:
     """Those that write the same at every call, and whatever the sizes, in order."""
-    settled = _written_once(plan)
+    settled = written_once(plan)
 
     def is_stable(x: Launch) -> bool:
         known = (y in settled or y in plan.stable or y.data is not None for y in touched(x))
@@ -112,7 +117,7 @@ def _stable_launches(plan: Plan) -> list[Launch]:
     return launches
 
 
-def _written_once(plan: Plan) -> set[Buffer]:
+def written_once(plan: Plan) -> set[Buffer]:
     """The temporaries that launches of one block fill before any step reads them."""
     homes: dict[Buffer, int] = {}
     read: set[Buffer] = set()
@@ -174,8 +179,9 @@ def _joined(parts: Sequence[Plan]) -> Plan:
     )
 
 
-def _points(launch: Launch) -> int:
-    return sum(x.points for x in launch.kernel.stages) or launch.kernel.arithmetic
+def _work(parts: Sequence[Plan]) -> int:
+    kernels = (x.kernel for part in parts for x in part.launches)
+    return sum(LAUNCH_POINTS + (sum(y.points for y in x.stages) or x.arithmetic) for x in kernels)
 
 
 def _bytes(buffers: Collection[Buffer]) -> int:
