@@ -30,7 +30,7 @@ from gingham.torch import recurrent
 _LAYERS = re.compile(r"mm$|conv|attention|transformer|rnn|embedding|_norm$|softmax|pool")
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
     supports_higher_order_operators = True
 
     @classmethod
@@ -107,4 +107,4 @@ def hook_into_dynamo(backend: Callable[..., Any]) -> None:
         return _watched(found) if is_ours(vars(compiled).get("dynamo_ctx")) else found
 
     eval_frame.OptimizeContext.__call__ = compile  # type: ignore[method-assign, assignment]
-    eval_frame.OptimizedModule.__getattr__ = get_attribute  # type: ignore[method-assign, assignment]
+    eval_frame.OptimizedModule.__getattr__ = get_attribute  # type: ignore[method-assign]

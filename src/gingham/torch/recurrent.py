@@ -78,10 +78,11 @@ class _Layer(torch.autograd.Function):
     def forward(context: Any, kind: str, has_biases: bool, reverse: bool, *tensors: Tensor) -> Any:
         context.options = kind, has_biases, reverse
         context.save_for_backward(*tensors)
+        context.set_materialize_grads(False)  # the last states are seldom used
         return tuple(FORWARD(tensors, kind, has_biases, reverse))
 
     @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> Any:
+    def backward(context: Any, *upstream: Tensor | None) -> Any:
         tensors = context.saved_tensors
         if not torch.is_grad_enabled():
             return None, None, None, *BACKWARD(upstream, tensors, *context.options)
@@ -90,7 +91,10 @@ class _Layer(torch.autograd.Function):
             x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in tensors
         ]
         results = _step_by_step(sources, *context.options)
-        return None, None, None, *torch.autograd.grad(results, sources, upstream, create_graph=True)
+        seeds = [
+            torch.zeros_like(y) if g is None else g for y, g in zip(results, upstream, strict=True)
+        ]
+        return None, None, None, *torch.autograd.grad(results, sources, seeds, create_graph=True)
 
 
 def _step_by_step(

@@ -116,6 +116,18 @@ def test_recurrent_layers(make):
     on_both(gradients, make(3, 4), torch.randn(5, 2, 3))
 
 
+@pytest.mark.parametrize("make", [nn.LSTMCell, partial(nn.GRUCell, bias=False)])
+def test_recurrent_cells(make):
+    def program(cell, x):
+        def run(x):
+            return cell(x[1], cell(x[0]))
+
+        run.parameters = cell.parameters
+        return gradients(run, x)
+
+    on_both(program, make(3, 4), torch.randn(2, 5, 3))
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_packed_sequences(kind):
     def program(layer, x):
@@ -137,6 +149,15 @@ def test_a_transformer_layer_in_training_and_without_gradients():
 
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
     on_both(program, layer, torch.randn(2, 5, 8))
+
+
+def test_an_encoder_with_padding_and_no_gradients():
+    @torch.no_grad()
+    def program(encoder, x, padding):
+        return encoder.eval()(x, src_key_padding_mask=padding)[~padding]
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    on_both(program, encoder, torch.randn(2, 3, 4), torch.tensor([[0, 0, 0], [0, 0, 1]]).bool())
 
 
 @pytest.mark.parametrize("make", [mlp, partial(nn.GRU, 6, 3)])

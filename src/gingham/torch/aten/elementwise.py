@@ -53,7 +53,8 @@ def _scaled(x: Any, alpha: Any) -> Any:
 
 def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
     """The point between two, measured from the nearer so that both ends are exact."""
-    from_start, from_end = start + weight * (end - start), end - (end - start) * (1 - weight)
+    from_start: Tensor = start + (end - start) * weight
+    from_end: Tensor = end - (end - start) * (1 - weight)
     if isinstance(weight, Tensor):
         return ops.where(abs(weight) < 0.5, from_start, from_end)
     return from_start if abs(weight) < 0.5 else from_end

@@ -23,21 +23,21 @@ from gingham.tracing.tensor import Tensor
 _OPTIONS = "str kind, bool has_biases, bool reverse"
 _library = torch.library.Library("gingham", "DEF")  # type: ignore[no-untyped-call]
 _library.define(f"recurrent(Tensor[] tensors, {_OPTIONS}) -> Tensor[]")  # type: ignore[no-untyped-call]
-_library.define(f"recurrent_backward(Tensor[] upstream, Tensor[] tensors, {_OPTIONS}) -> Tensor[]")  # type: ignore[no-untyped-call]
+_library.define(f"recurrent_backward(Tensor?[] upstream, Tensor[] tensors, {_OPTIONS}) -> Tensor[]")  # type: ignore[no-untyped-call]
 FORWARD, BACKWARD = (
     torch.ops.gingham.recurrent.default,
     torch.ops.gingham.recurrent_backward.default,
 )
 
 
-@torch.library.register_fake("gingham::recurrent", lib=_library)
+@torch.library.register_fake("gingham::recurrent", lib=_library)  # type: ignore[untyped-decorator]
 def _results(tensors: Sequence[torch.Tensor], kind: str, *_: bool) -> list[torch.Tensor]:
     x, states = tensors[0], tensors[1 : 2 + (kind == "lstm")]
     shapes = [(*x.shape[:2], states[0].shape[1]), *[state.shape for state in states]]
     return [x.new_empty(shape) for shape in shapes]
 
 
-@torch.library.register_fake("gingham::recurrent_backward", lib=_library)
+@torch.library.register_fake("gingham::recurrent_backward", lib=_library)  # type: ignore[untyped-decorator]
 def _gradients(_: Any, tensors: Sequence[torch.Tensor], *options: Any) -> list[torch.Tensor]:
     return [x.new_empty(x.shape) for x in tensors]
 
@@ -89,12 +89,16 @@ def recurrent(tensors: Sequence[Value], *options: Any) -> list[Tensor]:
 
 
 @lowers("gingham::recurrent_backward")
-def recurrent_backward(upstream: Sequence[Value], tensors: Sequence[Value], *options: Any) -> Any:
+def recurrent_backward(
+    upstream: Sequence[Value | None], tensors: Sequence[Value], *options: Any
+) -> Any:
     sources = [dispatch.apply(Identity(), x.widened().logical) for x in tensors]
-    results, count = _layer(sources, *options), len(upstream)
+    pairs = zip(_layer(sources, *options), upstream, strict=True)
+    used = [(y, g.widened().logical) for y, g in pairs if g is not None]
+    count = len(used)
 
     def pull_back(*nodes: Any) -> Any:
         inputs = nodes[2 * count :]
         return or_zeros(backpropagate(nodes[:count], nodes[count : 2 * count], inputs), inputs)
 
-    return dispatch.build(pull_back, *results, *[g.widened().logical for g in upstream], *sources)
+    return dispatch.build(pull_back, *[y for y, _ in used], *[g for _, g in used], *sources)

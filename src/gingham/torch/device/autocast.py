@@ -33,7 +33,7 @@ _WIDE = """
 # These refuse operands of different dtypes.
 _WIDEST = "bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
 
-_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 
 def _is_eligible(x: Any) -> bool:

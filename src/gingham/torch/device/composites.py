@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.nn import functional
 
 from gingham.torch import recurrent
 
@@ -31,7 +32,7 @@ def attention(
     """Attention as the one op of the ATen table, where its gradient's formula applies."""
     is_whole = (
         not dropout
-        and torch.backends.cuda.flash_sdp_enabled()  # `sdpa_kernel` sets it for every device
+        and torch.backends.cuda.flash_sdp_enabled()  # `sdpa_kernel` sets it for every device  # type: ignore[no-untyped-call]
         and _fit(q, k, v, enable_gqa)
         and (mask is None or not (mask.requires_grad or is_causal or mask.ndim > 4))
     )
@@ -63,7 +64,21 @@ def linear(with_formula: Any, keys: Any, x: Tensor, weight: Tensor, bias: Any = 
     return recurrent.as_composite(aten.linear.default, x, weight, bias)
 
 
+def cell(op: OpOverload, x: Tensor, state: Any, *weights: Any) -> Any:
+    """A step of `nn.LSTMCell` or `nn.GRUCell`, with its two products as `linear`."""
+    is_lstm = isinstance(state, list)
+    h, last = state if is_lstm else (state, state)
+    x_weight, h_weight, *biases = weights
+    if x.ndim != 2 or not h.shape == last.shape == (x.shape[0], h_weight.shape[1]):
+        return recurrent.as_composite(op, x, state, *weights)  # it says what is wrong
+    products = functional.linear(x, x_weight), functional.linear(h, h_weight)
+    if is_lstm:
+        return aten._thnn_fused_lstm_cell.default(*products, last, *biases)[:2]
+    return aten._thnn_fused_gru_cell.default(*products, last, *biases)[0]
+
+
 KERNELS: dict[OpOverload, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: attention,
+    **{op: partial(cell, op) for op in (aten.lstm_cell.default, aten.gru_cell.default)},
     **{getattr(aten, kind).input: partial(recurrent.layers, kind) for kind in recurrent.KINDS},
 }

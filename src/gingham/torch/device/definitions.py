@@ -53,6 +53,8 @@ def linear_backward(x: Tensor, upstream: Tensor, weight: Tensor, wanted: list[bo
     return tuple(y if is_wanted else None for y, is_wanted in zip(found, wanted, strict=True))
 
 
+defines("__lshift__.Tensor")(torch.bitwise_left_shift)
+defines("__rshift__.Tensor")(torch.bitwise_right_shift)
 defines("zero_")(lambda x: x.fill_(0))
 
 
@@ -142,7 +144,7 @@ def _resize_backward(
     corners, scales = options[:takes_corners], (*options[takes_corners:], *[None] * rank)
     for axis, (old, new) in enumerate(zip(shape[2:], size, strict=True)):
         if not takes_corners and new % old == 0 and scales[axis] in (None, new // old):
-            upstream = upstream.unflatten(2 + axis, (old, -1)).sum(3 + axis)
+            upstream = torch.unflatten(upstream, 2 + axis, (old, -1)).sum(3 + axis)
             continue
 
         def along(here: Any, elsewhere: Any, axis: int = axis) -> list[Any]:

@@ -60,7 +60,7 @@ def submit(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     try:
         buffers = [x.untyped_storage().buffer for x in tensors]
     except AttributeError:  # one is not on the device
-        call: Call | Handler = _with_operands_on_device
+        call: Any = _with_operands_on_device
     else:
         with queue.lock:
             call = _calls.get(found := tuple(key)) or _prepare(found, operator, args, kwargs)
@@ -70,7 +70,7 @@ def submit(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     return call(operator, *args, **kwargs, **({"generator": generator} if generator else {}))
 
 
-_offset = Tensor.storage_offset
+_offset: Callable[[Tensor], Any] = Tensor.storage_offset
 
 
 def _describe(

@@ -64,7 +64,7 @@ class Generator(torch._C.Generator, metaclass=_AnyGenerator):
     def __new__(cls, device: Any = "cpu") -> Any:
         if torch.device(device or "cpu").type == DEVICE.type:
             return torch._C.Generator.__new__(_DeviceGenerator)
-        return torch._C.Generator.__new__(torch._C.Generator if cls is Generator else cls, device)
+        return torch._C.Generator.__new__(torch._C.Generator if cls is Generator else cls, device)  # type: ignore[call-arg]
 
 
 class _DeviceGenerator(Generator):
@@ -77,4 +77,4 @@ class _DeviceGenerator(Generator):
 
 
 def _restored(state: torch.Tensor) -> torch.Generator:
-    return Generator(DEVICE).set_state(state)
+    return Generator(DEVICE).set_state(state)  # type: ignore[no-any-return]

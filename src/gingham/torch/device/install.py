@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -83,12 +83,11 @@ def _is_worth_keeping_whole(op: Any) -> bool:
     """Whether to queue a composite as one op. One that can change device is not."""
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return False
-    name = op.overloadpacket.__name__
+    name, whole_name = op.overloadpacket.__name__, op.name()  # type: ignore[no-untyped-call]
+    has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
     return (
-        torch._C._dispatch_has_kernel(op.name())
-        and not torch._C._dispatch_has_kernel_for_dispatch_key(
-            op.name(), "CompositeImplicitAutograd"
-        )
+        torch._C._dispatch_has_kernel(whole_name)
+        and not has_kernel_for(whole_name, "CompositeImplicitAutograd")
         and not (op.is_view or op._schema.is_mutable or torch.Tag.view_copy in op.tags)
         and not name.startswith(_LEFT_TO_PYTORCH)
         and all(x.name != "device" for x in op._schema.arguments)
@@ -108,5 +107,5 @@ def _register(op: OpOverload, function: Callable[..., Any], key: str, **options:
 def _hide_from_dynamo(function: Any) -> None:
     """Keep Dynamo from tracing a kernel that is called where a compiled function's graph breaks."""
     if code := getattr(function, "__code__", None):
-        strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-        torch._C._dynamo.eval_frame.set_code_exec_strategy(code, strategy)
+        skip = eval_frame._FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))

@@ -86,7 +86,7 @@ def whole(storage: Any) -> Tensor:
 
 @kernel("set_")
 def set_empty(x: Tensor) -> Tensor:
-    return x.set_(torch.empty(0, dtype=x.dtype, device=DEVICE))
+    return x.set_(torch.empty(0, device=DEVICE, dtype=x.dtype).untyped_storage())
 
 
 @kernel("set_.source_Storage_storage_offset")
@@ -115,9 +115,12 @@ def can_swap_data(a: Tensor, b: Tensor) -> bool:
 @kernel("_to_copy")
 def to_copy(x: Tensor, non_blocking: bool = False, **options: Any) -> Tensor:
     """`Tensor.to`. With `non_blocking`, PyTorch would ask for pinned memory."""
-    if x.is_cpu and options.get("memory_format") in (None, torch.preserve_format):
-        require_only_device(options["device"])
-        if options.get("dtype") in (None, x.dtype):
+    device, dtype = options.get("device"), options.get("dtype")
+    if device and options.get("memory_format") in (None, torch.preserve_format):
+        if device.type == "cpu":
+            return transfers.borrow(x).to(dtype or x.dtype, copy=True)
+        if x.is_cpu and dtype in (None, x.dtype):
+            require_only_device(device)
             return transfers.upload(x)
     return aten._to_copy.default.redispatch(AS_ON_CPU, x, **options)  # type: ignore[no-any-return]
 
@@ -170,6 +173,8 @@ def _parts(x: Tensor) -> Sequence[tuple[Tensor | None, int]]:
 
 
 kernel("_local_scalar_dense")(transfers.item)
+# Or `nn.TransformerEncoder`, without gradients, would turn a padded batch into a nested tensor.
+kernel("_nested_tensor_from_mask_left_aligned")(lambda x, mask: False)
 kernel("record_stream")(lambda x, stream: None)
 
 
@@ -190,7 +195,7 @@ def nonzero(x: Tensor) -> Tensor:
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype != torch.bool:
         raise RuntimeError("masked_select: expected BoolTensor for mask")
-    x, mask = torch.broadcast_tensors(x, mask)
+    x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
     return x.reshape(-1)[mask.reshape(-1)]
 
 

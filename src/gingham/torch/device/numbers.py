@@ -72,7 +72,7 @@ class Assumptions:
 
     def __init__(self, numbers: Sequence[Number], groups: Sequence[Hashable]) -> None:
         """A number whose group is None is a constant. Others are one if equal, and in one group."""
-        first: dict[Hashable, int] = {}
+        first: dict[object, int] = {}
         self._numbers = list(numbers)
         self.sources = [
             None if group is None else first.setdefault((group, type(x), x), n)

@@ -47,7 +47,7 @@ def _write_file(stock: Any, storage: Any, *args: Any) -> Any:
 def _set_from_file(stock: Any, storage: Any, *args: Any) -> Any:
     if storage.device != DEVICE:
         return stock(storage, *args)
-    return storage.copy_(stock(torch.UntypedStorage(storage.nbytes()), *args))
+    return storage.copy_(stock(torch.UntypedStorage(storage.nbytes()), *args))  # type: ignore[no-untyped-call]
 
 
 def _format(stock: Any, x: Tensor, indent: int) -> Any:

@@ -88,7 +88,7 @@ class Program:
         graph = Graph(tuple(inputs), outputs)
         make = partial(_compile, work.device, donations)
         self._served = _families.serve(graph, work.device, tuple(donations.items()), make)
-        self.nbytes = weight([*graph.inputs, *graph.nodes])
+        self.nbytes: int = weight([*graph.inputs, *graph.nodes])
 
     def __call__(
         self, stored: dict[int, Storage], numbers: Sequence[Number], seeds: dict[int, int]
