@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.inductor_prims  # it defines prims::fma
 
 from gingham import ops
 from gingham.graph import dtypes
