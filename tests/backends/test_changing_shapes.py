@@ -86,6 +86,7 @@ CASES = {
         lambda n: [(2, 300 * n, 4), (2, n, 4)],
     ),
     "wide stride": (conv(strides=7, padding="same"), lambda n: [(1, 9 * n, 2), (17, 2, 8)]),
+    "long scatter": (embedding, lambda n: [(7, 2), (30, n)]),
     "dropout": (
         lambda x: x * (ops.random.uniform(np.uint32([1, 2]), x.shape) > 0.5),
         lambda n: [(2, n, 6)],

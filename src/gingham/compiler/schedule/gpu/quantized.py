@@ -94,7 +94,10 @@ def _in_parts(inputs: Sequence[Node], group: int, limits: Limits) -> Node:
 
 def _staging(limits: Limits) -> Limits:
     """Codes are unpacked once for a whole group, even where local memory is no quicker."""
-    return replace(limits, stages_tiles=True, aliasing_stride=0, matrix_unit=None)
+    # Unpacking takes registers too, which cards with few cannot spare.
+    most = limits.most_accumulators if limits.most_accumulators >= 64 else 16
+    plain = replace(limits, aliasing_stride=0, matrix_unit=None)
+    return replace(plain, stages_tiles=True, most_accumulators=most)
 
 
 class _Product(Kernel):
