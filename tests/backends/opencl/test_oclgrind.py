@@ -59,6 +59,25 @@ def test_it_catches_a_planted_fault(case, right, wrong, report):
     assert any(report in line for line in reports(script(source, checking())))
 
 
+@SLOW
+def test_it_reports_nothing_on_a_matrix_unit_through_local_memory():
+    source = """
+    import gpu_cases
+    from gingham.compiler.loops.subgroups import MATRIX_UNITS
+
+    x = np.random.default_rng(0).integers(-2, 3, (19, 35)).astype("f2")
+    graph = gpu_cases.graph_of(lambda x: x @ x.T, x)
+    for unit in MATRIX_UNITS.values():
+        limits = {"matrix_unit": unit._replace(is_emulated=True), "one_group_work": 0}
+        with gingham.device("opencl:0") as device:
+            (result,) = gpu_cases.run_graph(gpu_cases.variant(device, **limits), graph, [x])
+        np.testing.assert_array_equal(result, x @ x.T)
+    """
+    done = script(source, checking(inst_counts=1))
+    assert reports(done) == []
+    assert len(set(re.findall(r"call (emulated_\w+)", done.stdout))) == 6
+
+
 CONVOLUTION = "ops.nn.conv(x, w, 1, 'same')", (1, 16, 16, 64), (3, 3, 64, 64)
 # The gradients are for an upstream gradient `y`, so that no forward pass is run.
 PROBLEMS = {

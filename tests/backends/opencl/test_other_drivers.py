@@ -9,7 +9,8 @@ from opencl_drivers import TESTS, python
 
 SUITES = ["test_devices_agree.py", "test_scalar_ops.py", "test_large_shapes.py"]
 SUITES += ["opencl/test_schedules.py", "opencl/test_training.py", "../tracing"]
-SUITES += ["gpu/test_schedules.py", "gpu/test_running.py"]
+SUITES += ["gpu/test_schedules.py", "gpu/test_running.py", "gpu/test_traffic.py"]
+SUITES += ["gpu/test_quantized_products.py"]
 
 
 def rusticl():
