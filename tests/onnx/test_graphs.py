@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx_cases import assert_agrees, assert_close, floats, parsed
+from onnx.reference import ReferenceEvaluator
+from onnx_cases import assert_agrees, assert_close, floats, parsed, rng
 
 import gingham
 from gingham import ops
@@ -178,6 +179,45 @@ def test_attention_that_is_spelt_out(axis, opset, mixed, groups, monkeypatch):
             parsed(ATTENTION.format(axis=axis, mixed=mixed), opset), feed | {"mask": mask}
         )
     assert len(calls) == (axis != 2 and groups == 2)
+
+
+QDQ = """g (float[N, 6, 5, 8] x) => (y) <float step = {{0.03}}, uint8 middle = {{120}}> {{
+    codes = QuantizeLinear(x, step, middle)
+    rounded = DequantizeLinear(codes, step, middle)
+    weights = DequantizeLinear<{options}>(w, scales, zeros)
+    y = {product}
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("product", "shape", "options", "tables", "is_fused"),
+    [
+        (
+            "Conv<pads = [1, 0, 2, 1], strides = [2, 1]>(rounded, weights)",
+            (4, 6, 3, 2),
+            "axis = 0",
+            (4,),
+            True,
+        ),
+        ("Conv(rounded, weights)", (4, 6, 1, 1), "axis = 1", (6,), False),
+        ("MatMul(rounded, weights)", (8, 3), "axis = 1", (3,), True),
+        ("MatMul(rounded, weights)", (8, 3), "axis = 0", (8,), False),
+        ("MatMul(x, weights)", (8, 3), "axis = 1", (), True),
+        ("MatMul(x, weights)", (8, 3), "axis = 0, block_size = 3", (3, 3), True),
+    ],
+)
+def test_quantized_products_that_are_spelt_out(product, shape, options, tables, is_fused, device):
+    """Beside ONNX's own evaluator, since ONNX Runtime's 8-bit sums may saturate."""
+    model = parsed(
+        QDQ.format(product=product, options=options),
+        21,
+        w=rng.integers(-128, 128, shape, np.int8),
+        scales=rng.uniform(0.01, 0.02, tables).astype("f4"),
+        zeros=rng.integers(-9, 9, tables, np.int8),
+    )
+    session, feed = InferenceSession(model), {"x": floats(2, 6, 5, 8)}
+    assert_close(session.run(None, feed), ReferenceEvaluator(model).run(None, feed))
+    assert session._graph.steps[-1].op_type.startswith("Quantized") == is_fused
 
 
 def traced(function, *shapes):

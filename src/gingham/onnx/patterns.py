@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from gingham.graph.dtypes import Array
+from gingham.graph.dtypes import FLOAT32, UINT8, Array
+from gingham.graph.quantized import INT8
 from gingham.onnx.graphs import NOTHING, Id, Step, Subgraph, all_steps
-from gingham.onnx.operators import attention, normalization, reductions, table
+from gingham.onnx.operators import attention, dequantized, normalization, reductions, table
+from gingham.onnx.values import SUB_BYTE
 from gingham.onnx.weights import aligned
 
 _ATTENTION = table.operator(attention.spelt_out)
@@ -57,6 +60,54 @@ class _Matcher:
         inputs = powers.inputs[0], *total.inputs[1:]
         return Step("Log", last.name, _LOG_SUM_EXP, inputs, last.outputs, total.attributes)
 
+    def dequantized(self, value: Id) -> tuple[Step, Array] | None:
+        """The step that dequantizes the value, with its scale, if that is a float32 constant."""
+        step = self._makers.get(value)
+        if not step or step.op_type != "DequantizeLinear" or step.attributes.get("output_dtype"):
+            return None
+        scale = self._constant(step.inputs[1])
+        return (step, scale) if scale is not None and scale.dtype == FLOAT32 else None
+
+    def bytes_of(self, value: Id) -> tuple[Id, ...] | None:
+        """The codes, scale and zero point of a value that has one of each, and is of 8 bits."""
+        step, scale = self.dequantized(value) or (None, None)
+        if step is None or scale is None or scale.size != 1 or len(step.inputs) < 3:
+            return None
+        zero = self._constant(step.inputs[2])
+        return step.inputs if zero is not None and zero.dtype in (INT8, UINT8) else None
+
+    def quantized_product(self, last: Step) -> Step | None:
+        """One step for a MatMul or a Conv and the dequantizing of its operands."""
+        if not (found := self.dequantized(last.inputs[1])):
+            return None
+        (step, scale), is_conv = found, last.op_type == "Conv"
+        codes, weights = self._constant(step.inputs[0]), (*step.inputs, NOTHING)[:3]
+        if codes is None or SUB_BYTE.get(codes.dtype, codes.dtype) not in (INT8, UINT8):
+            return None
+        axis, rows = step.attributes.get("axis", 1), step.attributes.get("block_size", 0)
+        by_output = not rows and (scale.size == 1 or axis in ((0,) if is_conv else (1, -1)))
+        x = self.bytes_of(last.inputs[0]) if by_output else None
+
+        def fused(function: Callable[..., Any], *inputs: Id, **options: Any) -> Step:
+            return Step(
+                f"Quantized{last.op_type}",
+                last.name,
+                table.operator(function),
+                inputs,
+                last.outputs,
+                options,
+            )
+
+        if is_conv and x and last.attributes.get("group", 1) == 1:
+            return fused(dequantized.conv, *x, *weights, *last.inputs[2:], geometry=last.attributes)
+        if is_conv or codes.ndim != 2:
+            return None
+        if x:
+            return fused(dequantized.matmul, *x, *weights)
+        if by_output or (rows and axis in (0, -2)):
+            return fused(dequantized.weight_only, last.inputs[0], *weights, rows=rows)
+        return None
+
     def attention(self, last: Step) -> Step | None:
         """One step for `softmax(scale * (q @ k) + bias) @ v`, if `last` is its second product."""
         guarded = self.unguarded(last.inputs[0])
@@ -88,8 +139,12 @@ def fuse(
 ) -> list[Step]:
     """The steps, with the last step of each pattern standing for all of it."""
     matcher = _Matcher(steps, outputs, constant)
-    rules = {"MatMul": matcher.attention, "Log": matcher.log_sum_exp}
-    return [(x.op_type in rules and rules[x.op_type](x)) or x for x in steps]
+    rules: dict[str, list[Callable[[Step], Step | None]]] = {
+        "Conv": [matcher.quantized_product],
+        "Log": [matcher.log_sum_exp],
+        "MatMul": [matcher.quantized_product, matcher.attention],
+    }
+    return [next((y for rule in rules.get(x.op_type, ()) if (y := rule(x))), x) for x in steps]
 
 
 def lay_out_kernels(graph: Subgraph, constants: MutableMapping[Id, Array]) -> None:

@@ -97,7 +97,8 @@ class Reader:
         return replace(self._finished(inputs, outputs, scope.steps), declared=declared)
 
     def _finished(self, inputs: list[Id], outputs: list[Id], steps: list[Step]) -> Subgraph:
-        steps = patterns.fuse(needed(steps, outputs), outputs, self._fixed)
+        if not self._lacking:
+            steps = patterns.fuse(needed(steps, outputs), outputs, self._fixed)
         return Subgraph(tuple(inputs), tuple(outputs), needed(steps, outputs), self._constants)
 
     def _constant(self, read: Callable[[], Array]) -> Id:
@@ -161,6 +162,10 @@ class Reader:
         self._lacking.update(table.check(step))
         known = [self._fixed(x) for x in inputs]
         is_constant = all(y is not None or x == NOTHING for x, y in zip(inputs, known, strict=True))
+        # Quantized weights are left for `patterns` to join to their product.
+        is_constant = is_constant and not (
+            node.op_type == "DequantizeLinear" and np.ndim(known[0]) > 1
+        )
         if is_constant and not self._lacking and evaluation.is_foldable(step, known):
             try:
                 results = evaluation.apply(step, known, evaluation.Folding())
