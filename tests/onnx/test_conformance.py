@@ -72,6 +72,7 @@ def outcome(case):
 def test_node_tests(id, every, least, find_device):
     with gingham.device(find_device(id)):
         counts = Counter(map(outcome, cases("node")[::every]))
+    print(counts)
     assert counts.keys() <= {"passed", "refused", "random"}
     assert counts["passed"] >= least * counts.total(), counts
 

@@ -98,25 +98,26 @@ def test_piper():
 
 
 def test_kokoro():
-    """It takes the phase of spectra that are all rounding error, which no two engines agree on.
+    """In three parts, each from ONNX Runtime's values, since two steps magnify any rounding.
 
-    So the model is compared as far as its STFT, and again from there on with ONNX Runtime's STFT.
+    It sums its pitch into angles of thousands of radians, and it takes the phase of spectra that
+    are all rounding error.
     """
     model = onnx.load(from_hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
-    (stft,) = (node for node in model.graph.node if node.op_type == "STFT")
-    name = stft.output[0]
-    model.graph.output.add().name = name
+    cuts = [x for x in model.graph.node if x.name.endswith(("f0_upsamp/Resize", "/STFT"))]
+    names = [node.output[0] for node in cuts]
+    outputs = [model.graph.output.add(name=name) for name in names]
     theirs = peer(model)
-    stft.output[0] = model.graph.output[-1].name = "own spectra"
-    model.graph.input.add().name = name
+    for node, name, output in zip(cuts, names, outputs, strict=True):
+        node.output[0] = output.name = f"own {name}"
+        model.graph.input.add(name=name)
     ours = InferenceSession(model)
     for length in (4, 6, 9):
         ids, speed = rng.integers(1, 150, (1, length)), np.float32([1.5])
         feed = {"input_ids": ids, "style": floats(1, 256) / 10, "speed": speed}
-        sound, spectra = theirs.run(None, feed)
-        results = ours.run(None, feed | {name: spectra})
-        assert_close(results[:1], [sound], 1e-3)
-        assert_close(results[1:], [spectra], 2e-2)  # of sines, whose angles run into the thousands
+        expected = theirs.run(None, feed)
+        results = ours.run(None, feed | dict(zip(names, expected[1:], strict=True)))
+        assert_close(results, expected, 2e-3)
 
 
 def test_the_example():

@@ -13,7 +13,7 @@ from gingham import ops
 from gingham.graph.node import Graph, origin
 from gingham.onnx.errors import ModelError, UnsupportedError
 from gingham.onnx.graphs import NOTHING, Context, Id, NotKnown, Step, Subgraph
-from gingham.onnx.values import LARGEST_FOLDED, SUB_BYTE, Value, is_known, tensor
+from gingham.onnx.values import CARRIERS, LARGEST_FOLDED, Value, is_known, tensor
 from gingham.runtime import execute
 from gingham.tracing import trace
 from gingham.tracing.cell import Cell
@@ -82,7 +82,7 @@ def _interpreted(step: Step, inputs: Sequence[Value], context: Context) -> Seque
 def _describe(value: Value) -> str:
     if value is None or isinstance(value, list):
         return "nothing" if value is None else f"a sequence of {len(value)}"
-    is_short = is_known(value) and value.size <= 8 and value.dtype not in SUB_BYTE
+    is_short = is_known(value) and value.size <= 8 and value.dtype not in CARRIERS
     return f"{value.dtype.name}{list(value.shape)}" + (f" = {value.tolist()}" if is_short else "")
 
 

@@ -12,7 +12,7 @@ from gingham.graph.dtypes import FLOAT32, UINT8, Array
 from gingham.graph.quantized import INT8
 from gingham.onnx.graphs import NOTHING, Id, Step, Subgraph, all_steps
 from gingham.onnx.operators import attention, dequantized, normalization, reductions, table
-from gingham.onnx.values import SUB_BYTE
+from gingham.onnx.values import CARRIERS
 from gingham.onnx.weights import aligned
 
 _ATTENTION = table.operator(attention.spelt_out)
@@ -82,7 +82,7 @@ class _Matcher:
             return None
         (step, scale), is_conv = found, last.op_type == "Conv"
         codes, weights = self._constant(step.inputs[0]), (*step.inputs, NOTHING)[:3]
-        if codes is None or SUB_BYTE.get(codes.dtype, codes.dtype) not in (INT8, UINT8):
+        if codes is None or CARRIERS.get(codes.dtype, codes.dtype) not in (INT8, UINT8):
             return None
         axis, rows = step.attributes.get("axis", 1), step.attributes.get("block_size", 0)
         by_output = not rows and (scale.size == 1 or axis in ((0,) if is_conv else (1, -1)))

@@ -20,8 +20,8 @@ from gingham.graph.dtypes import Array
 from gingham.onnx import evaluation, functions, patterns, signature
 from gingham.onnx.errors import ModelError, UnsupportedError
 from gingham.onnx.graphs import NOTHING, Id, NotKnown, Operator, Step, Subgraph, needed
-from gingham.onnx.operators import table
-from gingham.onnx.values import dtype_of
+from gingham.onnx.operators import narrow, table
+from gingham.onnx.values import dtype_of, is_narrow
 from gingham.onnx.weights import Weights
 
 NEWEST_OPSET = 29
@@ -53,6 +53,7 @@ class Reader:
         self._replaceable: set[Id] = set()  # initializers that a feed may stand in for
         self._functions: dict[functions.Key, FunctionProto] = {}
         self._lacking: set[str] = set()
+        self._narrow = narrow.Types()
 
     def model(self, proto: ModelProto, lacking: Iterable[str] = ()) -> Subgraph:
         """The main graph. It is refused if we lack any part, or if anything is in `lacking`."""
@@ -87,6 +88,12 @@ class Reader:
         for sparse in proto.sparse_initializer:
             own[sparse.values.name] = self._constant(partial(self._weights.read_sparse, sparse))
         inputs = [own.get(x.name) or next(self._ids) for x in proto.input]
+        codes = [x.type.tensor_type.elem_type for x in proto.input]
+        self._narrow.codes |= {
+            x: n
+            for x, n in zip(inputs, codes, strict=True)
+            if is_narrow(n) and x not in self._constants
+        }
         if has_defaults:
             self._replaceable.update(inputs)
         scope.names.update(own | dict(zip([x.name for x in proto.input], inputs, strict=True)))
@@ -159,7 +166,7 @@ class Reader:
             attributes["outputs"] = max([n + 1 for n, y in enumerate(outputs) if y], default=0)
         name = node.name if isinstance(node.name, str) else ""  # bytes, if it is not UTF-8
         step = Step(node.op_type, name, operator, tuple(inputs), tuple(outputs), attributes)
-        self._lacking.update(table.check(step))
+        self._lacking.update(table.check(step), self._narrow.follow(step))
         known = [self._fixed(x) for x in inputs]
         is_constant = all(y is not None or x == NOTHING for x, y in zip(inputs, known, strict=True))
         # Quantized weights are left for `patterns` to join to their product.
@@ -196,7 +203,7 @@ class Reader:
                     return proto.f
                 case AttributeProto.INT:
                     if name in _TYPE_ATTRIBUTES and proto.i:
-                        dtype_of(proto.i, sub_byte=name == "output_dtype")
+                        dtype_of(proto.i, narrow=name in ("to", "output_dtype"))
                     return proto.i
         except UnsupportedError as error:
             self._lacking.add(str(error))

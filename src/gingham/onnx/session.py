@@ -122,6 +122,7 @@ class InferenceSession:
             state[id] = described.accept(feed.value if isinstance(feed, OrtValue) else feed)
         with choice.device(self._device().id) as device:
             results = self._runner.run(self._graph, state, device)
+        results = [*map(NodeArg.give, self._outputs, results)]
         return [results[self._places[name]] for name in names] if names else results
 
     def _device(self) -> Device:

@@ -11,7 +11,7 @@ from onnx import TensorProto, TypeProto, ValueInfoProto
 from gingham.graph.dtypes import FLOAT32, DType
 from gingham.graph.node import Type
 from gingham.onnx.errors import ModelError, UnsupportedError
-from gingham.onnx.values import Value, dtype_of
+from gingham.onnx.values import CARRIERS, Value, dtype_of
 from gingham.tracing.conversion import borrow
 from gingham.tracing.tensor import Tensor
 
@@ -47,7 +47,13 @@ class NodeArg:
                 f"The input {self.name!r} takes {self.dtype.name}, but was fed {feed.dtype.name}. "
                 f"Convert it with .astype('{self.dtype.name}')."
             )
-        return feed if isinstance(feed, Tensor) else borrow(np.asarray(feed))
+        if isinstance(feed, Tensor):
+            return feed
+        return borrow(np.asarray(feed, CARRIERS.get(feed.dtype)))
+
+    def give(self, result: Value) -> Value:
+        """The output, with its own type if that is a narrow one."""
+        return np.asarray(result).astype(self.dtype) if self.dtype in CARRIERS else result
 
     def _from_python(self, feed: Any) -> Any:
         try:
@@ -77,7 +83,7 @@ def describe(value: ValueInfoProto, lacking: set[str]) -> NodeArg:
         lacking.add(f"inputs and outputs of {kind}")
     code, dtype = proto.tensor_type.elem_type, None
     try:
-        dtype = dtype_of(code) if code else None
+        dtype = dtype_of(code, narrow=True) if code else None
     except UnsupportedError as error:
         lacking.add(str(error))
     element = TensorProto.DataType.Name(code).lower()

@@ -31,12 +31,15 @@ Operand: TypeAlias = Any  # an array if the node is being folded, and otherwise 
 # Arithmetic on known arrays of up to this many elements is done by NumPy, while tracing.
 LARGEST_FOLDED = 1 << 14
 
-# Quantized weights may have these types. A tensor holds each element in a byte.
-SUB_BYTE: dict[DType, DType] = {
+# The narrow types, which are for quantization, each with the type that holds it in a tensor.
+CARRIERS: dict[DType, DType] = {
     np.dtype(ml_dtypes.int4): np.dtype("int8"),
     np.dtype(ml_dtypes.int2): np.dtype("int8"),
     np.dtype(ml_dtypes.uint4): dtypes.UINT8,
     np.dtype(ml_dtypes.uint2): dtypes.UINT8,
+    np.dtype(ml_dtypes.float4_e2m1fn): dtypes.FLOAT32,
+    np.dtype(ml_dtypes.float8_e4m3fnuz): dtypes.FLOAT32,
+    np.dtype(ml_dtypes.float8_e5m2fnuz): dtypes.FLOAT32,
 }
 
 
@@ -44,7 +47,7 @@ class Borrowed(Tensor):
     """A tensor on a known array's memory, or on a copy if a tensor cannot use it as it is."""
 
     def __init__(self, array: Array) -> None:
-        usable = array.astype(SUB_BYTE.get(array.dtype, array.dtype), copy=False)
+        usable = array.astype(CARRIERS.get(array.dtype, array.dtype), copy=False)
         super().__init__(Type(usable.shape, usable.dtype), HostStorage(usable))
         self.array = array  # kept, so that no other array comes to have its address
 
@@ -52,14 +55,20 @@ class Borrowed(Tensor):
 _tensors: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # by the memory they borrow
 
 
-def dtype_of(code: int, sub_byte: bool = False) -> DType:
+def dtype_of(code: int, narrow: bool = False) -> DType:
     """The dtype for one of ONNX's element types, if tensors can hold it."""
     if not code or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not one of ONNX's element types.")
     dtype: DType = np.dtype(helper.tensor_dtype_to_np_dtype(code))
-    if dtype not in dtypes.ALL and not (sub_byte and dtype in SUB_BYTE):
+    if dtype not in dtypes.ALL and not (narrow and dtype in CARRIERS):
         raise UnsupportedError(f"tensors of {TensorProto.DataType.Name(code).lower()}")
     return dtype
+
+
+def is_narrow(code: Any) -> bool:
+    """Whether this is ONNX's number for one of the narrow types."""
+    is_type = isinstance(code, int) and code > 0 and code in TensorProto.DataType.values()
+    return is_type and np.dtype(helper.tensor_dtype_to_np_dtype(code)) in CARRIERS
 
 
 def is_known(value: Value) -> bool:
@@ -88,8 +97,8 @@ def tensor(value: Value) -> Tensor:
     if not is_known(value):
         raise ModelError(f"It needs a tensor, not {'nothing' if value is None else 'a sequence'}.")
     if not (active := trace.current()):
-        return borrow(value.astype(SUB_BYTE.get(value.dtype, value.dtype), copy=False))
-    if value.dtype in SUB_BYTE:
+        return borrow(value.astype(CARRIERS.get(value.dtype, value.dtype), copy=False))
+    if value.dtype in CARRIERS:
         return _borrowed(value)
     core = value[(*[slice(None) if step else slice(1) for step in value.strides], ...)]
     if (

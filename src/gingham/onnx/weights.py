@@ -13,7 +13,7 @@ from gingham.graph.dtypes import Array
 from gingham.graph.node import Type
 from gingham.onnx.errors import ModelError
 from gingham.onnx.parsing import ITSELF, mapped
-from gingham.onnx.values import SUB_BYTE, dtype_of
+from gingham.onnx.values import CARRIERS, dtype_of
 from gingham.ops.creation import MOST_POSITIONS
 
 
@@ -26,7 +26,7 @@ class Weights:
 
     def read(self, proto: TensorProto) -> Array:
         """The tensor as an array, which must not be written to."""
-        contents = Type(_shape(proto.name, proto), dtype_of(proto.data_type, sub_byte=True))
+        contents = Type(_shape(proto.name, proto), dtype_of(proto.data_type, narrow=True))
         try:
             if proto.data_location == TensorProto.EXTERNAL:
                 return self._external(proto, contents)
@@ -55,7 +55,7 @@ class Weights:
         if location not in self._mapped:
             self._mapped[location] = np.frombuffer(mapped(self._side_file(location)), np.uint8)
         whole = self._mapped[location]
-        is_packed = contents.dtype in SUB_BYTE
+        is_packed = contents.dtype in CARRIERS
         length = int(entries.get("length", len(whole) - offset if is_packed else contents.nbytes))
         if not 0 <= offset <= offset + length <= len(whole):
             raise ModelError(

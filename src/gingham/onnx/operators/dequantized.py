@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from gingham.onnx.operators import quantized
-from gingham.onnx.values import SUB_BYTE, Value, tensor
+from gingham.onnx.values import CARRIERS, Value, tensor
 from gingham.ops.quantized import weight_only_matmul
 from gingham.tracing.tensor import Tensor
 
@@ -41,7 +41,7 @@ def weight_only(
     x: Tensor, codes: Value, scale: Tensor, zero: Tensor | None, *, rows: int
 ) -> Tensor:
     """Each `rows` of the weights share their scales, or with 0 all do."""
-    bits = 4 if codes.dtype in SUB_BYTE else 8
+    bits = 4 if codes.dtype in CARRIERS else 8
     return weight_only_matmul(
         x, tensor(codes), scale, 0 if zero is None else zero, bits=bits, group_size=rows or None
     )

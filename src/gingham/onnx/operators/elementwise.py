@@ -14,7 +14,7 @@ from gingham.graph import dtypes
 from gingham.graph.dtypes import DType
 from gingham.onnx.errors import UnsupportedError
 from gingham.onnx.operators.table import MICROSOFT, lowers, one_of
-from gingham.onnx.values import SUB_BYTE, Operand, Value, dtype_of, is_known, library, tensor
+from gingham.onnx.values import CARRIERS, Operand, Value, dtype_of, is_known, library, tensor
 from gingham.ops.arguments import bitcast, widened
 from gingham.ops.floats import format_of
 from gingham.tracing.tensor import Tensor
@@ -150,7 +150,7 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
 
 def converted(x: Operand, dtype: DType, saturate: int = 1) -> Operand:
     """`x` cast to `dtype`. With `saturate`, what is too large for an 8-bit float is its largest."""
-    if dtype in SUB_BYTE:
+    if dtype in CARRIERS:
         raise UnsupportedError(f"casts to {dtype.name}")
     if saturate and dtypes.is_float(dtype) and dtype.itemsize == 1:
         largest = float(format_of(dtype).max)
@@ -164,7 +164,7 @@ def cast(x: Operand, *, to: int, saturate: int = 1, round_mode: str = "up") -> O
 
 
 @lowers("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast_like(x: Operand, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return converted(x, like.dtype, saturate)
 
 

@@ -13,11 +13,11 @@ from gingham.graph import dtypes
 from gingham.graph.dtypes import DType
 from gingham.onnx.errors import UnsupportedError
 from gingham.onnx.graphs import Context
-from gingham.onnx.operators import convolution, elementwise, normalization, recurrent
+from gingham.onnx.operators import convolution, elementwise, narrow, normalization, recurrent
 from gingham.onnx.operators.convolution import Sizes
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.table import MICROSOFT, lowers
-from gingham.onnx.values import SUB_BYTE, Value, dtype_of, tensor
+from gingham.onnx.values import CARRIERS, Value, dtype_of, tensor
 from gingham.ops import quantized
 from gingham.ops.arguments import cut, widened
 from gingham.ops.gathering import gather_on
@@ -37,13 +37,15 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 
 def _rounded(x: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor:
     """`x + zero` in `dtype`: rounded to even, and clamped."""
+    if CARRIERS.get(dtype) == dtypes.FLOAT32:
+        return narrow.rounded(x if zero is None else x + zero, dtype, saturate)
     if dtypes.is_float(dtype):
         y: Tensor = elementwise.converted(x if zero is None else x + widened(zero), dtype, saturate)
         return y
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     whole = ops.round(widened(x))
     whole = whole if zero is None else whole + zero
-    return ops.clip(whole, int(limits.min), int(limits.max)).astype(SUB_BYTE.get(dtype, dtype))
+    return ops.clip(whole, int(limits.min), int(limits.max)).astype(CARRIERS.get(dtype, dtype))
 
 
 @lowers("QuantizeLinear")
@@ -59,7 +61,7 @@ def quantize(
     saturate: int = 1,
     precision: int = 0,
 ) -> Tensor:
-    dtype = dtype_of(output_dtype or 2, sub_byte=True) if zero is None else zero.dtype
+    dtype = dtype_of(output_dtype or 2, narrow=True) if output_dtype or zero is None else zero.dtype
     working = dtype_of(precision) if precision else scale.dtype
     ratio = x.astype(working) / _spread(scale, x, axis, block_size).astype(working)
     shift = None if zero is None else _spread(tensor(zero), x, axis, block_size)
