@@ -77,6 +77,12 @@ FUSED = {
     "a learnt temperature": lambda q, k, v, bias, mask: (
         softmax(scores(q, k) / ops.exp(bias[:, :1, :1])) @ v
     ),
+    "a huge fill, then a scale": lambda q, k, v, bias, mask: (
+        softmax(ops.where(mask & (ops.arange(KEYS) < 10), scores(q, k), -1e20) / 25) @ v
+    ),
+    "the op with a learnt scale": lambda q, k, v, bias, mask: ops.nn.dot_product_attention(
+        *[ops.swapaxes(x, 1, 2) for x in (q, k[:, :1], v[:, :1])], bias, mask, bias[:, :1, :1]
+    ).transpose(0, 2, 1, 3),
     "shared queries and values": lambda q, k, v, bias, mask: softmax(scores(q[0], k)) @ v[:, :1],
     "keys as values": lambda q, k, v, bias, mask: softmax(scores(q, k)) @ k,
     "dropout": lambda q, k, v, bias, mask: (
@@ -119,6 +125,7 @@ def operands():
 
 QUICK = ["merged heads", "zeroed rows", "a fill that visible scores are under", "dropout"]
 QUICK += ["under vmap", "the weights are used again", "a second derivative"]
+QUICK += ["a huge fill, then a scale"]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ I, J, D, E, PART, FIRST_BATCH = range(6)  # noqa: E741
 HIDING_BIAS = -1e30  # a bias under this is taken for a mask: no finite score makes up for it
 HIGHEST_CEILING = -1000  # a mask that leaves more than this is not worth looking at
 UNDERFLOW = 128  # exp(-UNDERFLOW) is zero in float32
+ROUNDING = 2**-16  # of a ceiling, by which a routine's float32 arithmetic may exceed it
 
 
 class Stored(NamedTuple):
@@ -119,7 +120,7 @@ class Problem:
     def safe_peak(self) -> float | None:
         """The peak above which a row can do without its hidden scores. None if every row can."""
         ceiling = max(self._ceilings.values(), default=-math.inf)
-        return None if ceiling < -3.4028235e38 else ceiling + UNDERFLOW
+        return None if ceiling < -3.4028235e38 else ceiling * (1 - ROUNDING) + UNDERFLOW
 
 
 @dataclass(frozen=True)
