@@ -32,6 +32,19 @@ def test_bias_masks_scale_and_cap(device):
     )
 
 
+@pytest.mark.parametrize("shape", [(4, 1, 1), (3, 5)])
+def test_the_scale_and_the_cap_may_be_tensors(shape):
+    assert_follows(
+        lambda q, k, v, scale, cap: nn.dot_product_attention(q, k, v, None, None, scale, True, cap),
+        lambda q, k, v, scale, cap: attend(q, k, v, 0, np.tri(3, 5, dtype=bool), scale, cap),
+        normal(2, 3, 4, 4),
+        normal(2, 5, 2, 4),
+        normal(2, 5, 2, 4, seed=4),
+        normal(*shape),
+        2 + normal(1) ** 2,
+    )
+
+
 def test_the_scores_of_halves_do_not_overflow(device):
     x = (300 * normal(1, 3, 1, 4)).astype("float16")
     y = nn.dot_product_attention(x, x, x)

@@ -10,11 +10,16 @@ from gingham.graph.attention import Attention, Step
 from gingham.graph.dtypes import Shape
 from gingham.ops.arguments import widened
 from gingham.ops.creation import positions
+from gingham.ops.elementwise import tanh
+from gingham.ops.nn.probabilities import softmax
+from gingham.ops.products import einsum
 from gingham.tracing import dispatch
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import as_tensor, promoted
-from gingham.tracing.layout import transpose
+from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
+
+_Number = int | float | np.generic
 
 
 @fused
@@ -26,7 +31,7 @@ def dot_product_attention(
     mask: Any = None,
     scale: Any = None,
     is_causal: bool = False,
-    soft_cap: float | None = None,
+    soft_cap: Any = None,
 ) -> Tensor:
     """`softmax(scale * query @ key.T + bias) @ value` for each head.
 
@@ -35,12 +40,12 @@ def dot_product_attention(
     neighbouring query heads. `scale` defaults to `1 / sqrt(depth)` of the keys. With `soft_cap`,
     the logits become `soft_cap * tanh(logits / soft_cap)` after the bias is added.
 
-    `bias` and `mask` broadcast to (batch, heads, queries, keys). A query sees the keys where `mask`
-    is true, and with `is_causal` only those up to its own index. A query that may see no key gets
-    the mean of the values, never NaN.
+    `scale`, `bias` and `mask` broadcast to (batch, heads, queries, keys). A query sees the keys
+    where `mask` is true, and with `is_causal` only those up to its own index. A query that may see
+    no key gets the mean of the values, never NaN.
 
-    Long sequences never have their scores stored, and keys that are hidden from a whole block of
-    queries are not read.
+    Long sequences do not have their scores stored, unless `scale` differs among keys or `soft_cap`
+    is a tensor. Keys that are hidden from a whole block of queries are not read.
 
     >>> x = ops.zeros((1, 2, 1, 4))  # equal logits, so each query averages the values that it sees
     >>> value = ops.reshape([2.0, 4.0], (1, 2, 1, 1))
@@ -51,27 +56,33 @@ def dot_product_attention(
     _check_shapes(q, k, v)
     (batch, queries, heads, depth), (_, keys, groups, width) = q.shape, v.shape
     logits, wide = (batch, heads, queries, keys), dtypes.widened(q.dtype)
-    if scale is None or isinstance(scale, int | float | np.generic):
-        steps = [Step("scale", 1 / math.sqrt(depth) if scale is None else float(scale))]
-    else:
-        steps, q = [], widened(q) * _for_each_query(as_tensor(scale, wide), logits)
-    operands = []
+    scale = 1 / math.sqrt(depth) if scale is None else scale
     if bias is not None:
-        given = (
-            bias if isinstance(bias, Tensor) and bias.dtype == v.dtype else as_tensor(bias, wide)
-        )
-        steps.append(Step("bias"))
-        operands.append(_fitted("bias", given, logits))
-    if soft_cap is not None:
-        steps += [Step("scale", 1 / soft_cap), Step("tanh"), Step("scale", float(soft_cap))]
-    lowest = float(np.finfo(wide).min) / 2
+        is_narrow = isinstance(bias, Tensor) and bias.dtype == v.dtype
+        bias = _fitted("bias", bias if is_narrow else as_tensor(bias, wide), logits)
+    lowest, masks = float(np.finfo(wide).min) / 2, []
     if mask is not None:
-        steps.append(Step("mask", lowest))
-        operands.append(_fitted("mask", as_tensor(mask, dtypes.BOOL), logits))
+        masks.append(_fitted("mask", as_tensor(mask, dtypes.BOOL), logits))
     if is_causal:
-        steps.append(Step("mask", lowest if operands else -math.inf))  # alone, it empties no row
-        operands.append(positions(logits, 3) <= positions(logits, 2))
+        masks.append(positions(logits, 3) <= positions(logits, 2))
+    fill = -math.inf if bias is None and mask is None else lowest  # causality empties no row
 
+    if not isinstance(scale, _Number) or not isinstance(soft_cap, _Number | None):
+        # A step holds only numbers. Written out, it is still fused if it can be recognised.
+        scores = _products(q, k) * _fitted("scale", as_tensor(scale, wide), logits)
+        scores = scores if bias is None else scores + as_tensor(bias, wide)
+        if soft_cap is not None:
+            cap = as_tensor(soft_cap, wide)
+            scores = cap * tanh(scores / cap)
+        for seen in masks:
+            scores = where(seen, scores, fill)
+        return _mixed(softmax(scores), v)
+
+    steps = [Step("scale", float(scale)), *[Step("bias")] * (bias is not None)]
+    if soft_cap is not None:
+        steps += [Step("scale", 1 / float(soft_cap)), Step("tanh"), Step("scale", float(soft_cap))]
+    steps += [Step("mask", fill)] * len(masks)
+    operands = masks if bias is None else [bias, *masks]
     op = Attention("BiGHd", "BjGd", "BjGe", "BGHij", "BiGHe", tuple(steps))
     grouped = [by_key_heads(x, 1, groups) for x in operands]
     mixed, _ = dispatch.build(op.unpack, by_key_heads(q, 2, groups), k, v, *grouped)
@@ -108,6 +119,14 @@ def _fitted(name: str, x: Tensor, logits: Shape) -> Tensor:
     return x.reshape((*[1] * (len(logits) - x.ndim), *x.shape))
 
 
-def _for_each_query(scale: Tensor, logits: Shape) -> Tensor:
-    """A scale of the logits, as one of the queries."""
-    return transpose(_fitted("scale", scale, (*logits[:3], 1)), (0, 2, 1, 3))
+def _products(q: Tensor, k: Tensor) -> Tensor:
+    """Each query with each key, as (batch, heads, queries, keys)."""
+    found = einsum("bighd,bjgd->bghij", by_key_heads(widened(q), 2, k.shape[2]), widened(k))
+    return found.reshape(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+
+
+def _mixed(weights: Tensor, v: Tensor) -> Tensor:
+    """The weighted values, as (batch, queries, heads, depth)."""
+    batch, heads, queries, _ = weights.shape
+    found = einsum("bghij,bjge->bighe", by_key_heads(weights.astype(v.dtype), 1, v.shape[2]), v)
+    return found.reshape(batch, queries, heads, v.shape[3])
