@@ -22,7 +22,7 @@ from gingham.compiler.pipeline import make_plan
 from gingham.compiler.plan import memory
 from gingham.compiler.schedule.attention import expansion
 from gingham.runtime import execute
-from gingham.runtime.templates import Templates
+from gingham.runtime.templates import Families, Templates
 
 WEBGPU_DEFAULTS = {"local_bytes": 16 << 10, "most_bindings": 8}
 QUICK = ["ragged", "mask and causal", "shared bias and cap", "long cache, an empty row"]
@@ -105,6 +105,20 @@ def test_short_sequences_keep_the_composition_which_is_quicker(monkeypatch):
         case = Case(length, length, depth=64)
         graph = traced(with_gradients(case.attend, 3), *case.arrays())
         assert len(routines(graph, Interpreted("avx2"))) == count
+
+
+def test_a_program_that_stores_its_scores_does_not_serve_long_sequences(monkeypatch):
+    monkeypatch.setattr(expansion, "MOST_STORED_SCORES", 10_000)
+    families, device = Families(4), Interpreted("avx2")
+
+    def make(graph, is_sized):
+        count = len(routines(graph, device))
+        return lambda value, tables: [count]
+
+    for length, count in (20, 0), (30, 0), (40, 0), (200, 1):
+        case = Case(length, length)
+        graph = traced(case.attend, *case.arrays()[1:])
+        assert families.serve(graph, device, None, make).program == [count]
 
 
 def test_8192_positions_and_8_heads_train_in_under_200_mb():

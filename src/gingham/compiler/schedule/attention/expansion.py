@@ -32,7 +32,7 @@ from gingham.graph.coins import MOST_STORED_COINS, Coins
 from gingham.graph.dtypes import FLOAT32
 from gingham.graph.movement import Reshape, concatenation
 from gingham.graph.node import Node, Type
-from gingham.graph.sizes import Size, estimating
+from gingham.graph.sizes import Size, estimating, typical
 
 DEEPEST = 512  # depth or width
 MOST_STORED_SCORES = 1 << 24  # where the composition is quicker
@@ -47,10 +47,14 @@ def is_supported(op: Attention, inputs: Sequence[Node]) -> bool:
     )
 
 
-@estimating()
 def may_store_scores(op: Attention, inputs: Sequence[Node]) -> bool:
     extents = op.extents(inputs)
-    return math.prod(extents[a] for a in op.scores) <= MOST_STORED_SCORES
+    return _may_store(math.prod(extents[a] for a in op.scores), MOST_STORED_SCORES)
+
+
+def _may_store(count: int, most: int) -> bool:
+    """Whether `count <= most`. A program that stores them is kept from longer sequences."""
+    return typical(count) <= most and count <= most
 
 
 class Expansion:
@@ -132,8 +136,7 @@ class Expansion:
         node = read.node
         if holds and isinstance(node.op, Result) and isinstance(coins := node.inputs[0].op, Coins):
             rows, size, draws = coins.layout(node.shape)
-            with estimating():
-                is_large = node.size > MOST_STORED_COINS
+            is_large = not _may_store(node.size, MOST_STORED_COINS)
             at = is_large and size <= LARGEST_TENSOR and read.coordinates((math.prod(rows), size))
             if at:
                 seed = self._stored(Read(node.inputs[0].inputs[0], Affine(), self._box))
