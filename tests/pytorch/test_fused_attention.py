@@ -53,6 +53,19 @@ def test_the_op_forward_and_backward(fused, is_causal):
     assert fused == ["Attention", "AttentionGradient"]
 
 
+def test_a_row_that_a_huge_bias_hides_has_the_gradient_of_a_mean(fused):
+    """Against the formula: the logsumexp that PyTorch saves is too coarse for such a row."""
+    bias = torch.zeros(19, 23)
+    bias[4] = torch.finfo(bias.dtype).min
+    operands = q, k, v = [torch.randn(1, 2, n, 8, requires_grad=True) for n in (19, 23, 23)]
+    attend = partial(functional.scaled_dot_product_attention, attn_mask=bias)
+    found = torch.compile(lambda *x: attend(*x), backend="gingham")(q, k, v)
+    expected = (q @ k.mT / 8**0.5 + bias).softmax(-1) @ v
+    gradients = [torch.autograd.grad(y.sin().sum(), operands) for y in (found, expected)]
+    assert_close((found, gradients[0]), (expected, gradients[1]), rtol=1e-4, atol=1e-4)
+    assert fused == ["Attention", "AttentionGradient"]
+
+
 def by_hand(q, k, v):
     scores = q @ k.transpose(-2, -1) / q.size(-1) ** 0.5
     hidden = torch.ones(20, 20).tril() == 0

@@ -104,11 +104,14 @@ def attention(q: Value, k: Value, v: Value, _dropout: float, *options: Any) -> t
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
 def attention_backward(upstream: Value, q: Value, k: Value, v: Value, *rest: Any) -> list[Value]:
-    result, logsumexp, _dropout, *options = rest
-    op, values, inputs = _composite(q, k, v, *options)
+    result, logsumexp, _dropout, is_causal, mask, scale = rest
+    op, values, inputs = _composite(q, k, v, is_causal, mask, scale)
     saved = [_by_key_heads(x, k.shape[1]).in_order((0, 3, 1, 2, 4)) for x in (upstream, result)]
-    peaks = _by_key_heads(logsumexp, k.shape[1]).logical  # a peak this high leaves a total of one
-    statistics = ops.stack([peaks, ops.ones_like(peaks)])
+    if mask is None:
+        peaks = _by_key_heads(logsumexp, k.shape[1]).logical  # so high that the total is one
+        statistics = ops.stack([peaks, ops.ones_like(peaks)])
+    else:  # a logsumexp near -1e9 has lost its total. This call merges with the forward one
+        _, statistics = dispatch.build(op.unpack, *inputs)
     found = dispatch.build(AttentionGradient(op, (0, 1, 2)).unpack, *inputs, *saved, statistics)
     by_query, by_key, by_value = (x.with_physical(y) for x, y in zip(values, found, strict=True))
     return [by_query.view(q.shape), by_key, by_value]
