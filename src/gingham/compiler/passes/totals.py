@@ -5,6 +5,9 @@ a whole tensor of zeros with that row set, to be added to the outer loop's total
 
     total + cond(p, term, zeros)      ->   cond(p, total + term, total)
     total + scan(add, from zeros)     ->   scan(add, from total)
+
+The second rounds differently, since small terms are lost in a large total. So it is done only for
+scattered terms, in a total of at least 32 bits.
 """
 
 from __future__ import annotations
@@ -13,8 +16,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from gingham.compiler.passes.accumulation import ADD, is_zeros
+from gingham.graph import dtypes
 from gingham.graph.calls import Result
-from gingham.graph.control import Cond, Scan
+from gingham.graph.control import Cond, Scan, all_nodes
+from gingham.graph.movement import Scatter
 from gingham.graph.node import Graph, Input, Node, copy_node
 
 
@@ -51,7 +56,10 @@ def _can_take_total(result: Node) -> bool:
         case Scan(body, carries=count) if n < count and is_zeros(call.inputs[n]):
             before, after, readers = body.inputs[n], body.outputs[n], _readers(body)
             is_sum = after.op == ADD and after.inputs[0] is before
-            return is_sum and readers[before] == readers[after] == 1
+            scatters = (x for x in all_nodes(body) if isinstance(x.op, Scatter))
+            is_sparse = any(x.size == result.size for x in scatters)
+            is_wide = result.dtype == dtypes.widened(result.dtype)
+            return is_sum and is_sparse and is_wide and readers[before] == readers[after] == 1
     return isinstance(call.op, Cond)
 
 
