@@ -120,6 +120,25 @@ def test_a_reader_of_the_whole_old_value_goes_first():
     assert counted(step, (2, 900, 8), (2, 1, 8), (), donations={0: 0}).arena_bytes < 2 * 900 * 8 * 4
 
 
+def add_to_rows(table, rows, updates):
+    return ops.scatter_update(table, rows.astype("int32")[:, None], updates, "add")
+
+
+def test_adding_to_rows_that_may_repeat_widens_only_those():
+    short, long = (
+        counted(add_to_rows, (n, 64), (5,), (5, 64), donations={0: 0}, dtype=dtypes.BFLOAT16)
+        for n in (300, 900)
+    )
+    assert long.points - short.points <= 600  # one integer for each row
+
+
+def test_a_narrow_row_with_many_updates_is_rounded_once(device):
+    table, rows = np.full((99, 8), 256, dtypes.BFLOAT16), np.int32([0, 7, 0, 99, 7, 0, 0, -200])
+    found = gingham.jit(add_to_rows)(table, rows, np.ones((8, 8), dtypes.BFLOAT16))
+    table[0], table[7] = 260, 258
+    np.testing.assert_array_equal(found, table)
+
+
 def each_step(count, step, state):
     return ops.scan(lambda state, i: (step(i, state), None), state, ops.arange(count))[0]
 
@@ -167,6 +186,14 @@ def test_a_loop_over_rows_and_its_gradient_are_linear(loop):
     step = ops.value_and_grad(lambda x: ops.sum(loop(x)))
     short, long = (counted(step, (n, 512)).points for n in (10, 30))
     assert long < 3.3 * short
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("float32", 2**24), ("bfloat16", 256)])
+def test_a_loops_sum_is_finished_before_it_joins_a_large_total(dtype, large):
+    def step(total, term):
+        return total + each_step(100, lambda i, so_far: so_far + term, ops.zeros((), dtype))
+
+    assert gingham.jit(step)(ops.full((), large, dtype), ops.ones((), dtype)).item() == large + 100
 
 
 def test_the_gradient_of_a_table_that_a_loop_makes(device):

@@ -26,14 +26,15 @@ from gingham.compiler import gemm
 from gingham.compiler.integers import ceil_div
 from gingham.graph import dtypes, scalar
 from gingham.graph.affine import Affine, Coordinates, each_index
-from gingham.graph.contraction import Contraction, full
+from gingham.graph.contraction import Contraction, Iota, full
 from gingham.graph.dtypes import Shape
-from gingham.graph.movement import Assemble, Placement, Reshape, Scatter, concatenation
+from gingham.graph.movement import Assemble, Gather, Placement, Reshape, Scatter, concatenation
 from gingham.graph.node import Graph, Node, Type, copy_node
 from gingham.graph.sizes import Size, is_always_below, maximum, typical
 
 MOST_PHASES = 3  # on one axis: each is a kernel, but writes straight into the result
 MOST_PADDING = 16  # times the operand's size, past which guards are cheaper than a padded copy
+LEAST_SPARSITY = 4  # rows for each update, and columns, to repay widening only some rows
 Inputs = tuple[Node, ...]
 T = TypeVar("T")
 
@@ -42,19 +43,27 @@ def normalise(graph: Graph) -> Graph:
     def rule(node: Node, inputs: Inputs) -> Node:
         if isinstance(node.op, Contraction):
             return _gathered(_without_units(node.op), inputs)
-        # Updates of one row are summed in float32. With no two of them, the table can stay put.
-        if isinstance(node.op, Scatter) and node.op.combine and _may_repeat(node):
-            table, rows, updates = inputs
-            wide = dtypes.widened(node.dtype)
-            return node.op(table.astype(wide), rows, updates.astype(wide)).astype(node.dtype)
+        if isinstance(node.op, Scatter) and node.op.combine and node.dtype in dtypes.NARROW_FLOATS:
+            return _combined_in_float32(node.op, *inputs)
         return copy_node(node, inputs)
 
     return graph.rewrite(rule)
 
 
-def _may_repeat(scatter: Node) -> bool:
-    assert isinstance(scatter.op, Scatter)
-    return scatter.op.run != 1 and scatter.inputs[1].size != 1
+def _combined_in_float32(scatter: Scatter, table: Node, rows: Node, updates: Node) -> Node:
+    """A scatter into narrow floats, in which a row with several updates is rounded only once."""
+    if scatter.run == 1 or rows.size == 1:
+        return scatter(table, rows, updates)
+    (length, width), wide = table.shape, updates.astype(dtypes.FLOAT32)
+    if min(typical(width), typical(length) // max(typical(rows.size), 1)) < LEAST_SPARSITY:
+        return scatter(table.astype(wide.dtype), rows, wide).astype(table.dtype)
+    # Only the rows that are named are widened. Each is totalled in the place of its last update.
+    here = Iota(rows.shape, Affine.of(0))()
+    unnamed, numbers = full(Type((length, 1), dtypes.INT32)), Reshape((rows.size, 1))(here + 1)
+    latest = Scatter("max", scatter.run)(unnamed, rows, numbers)
+    last = Reshape(rows.shape)(Gather()(latest, rows)) - 1  # and -1 for a row out of range
+    totals = scatter(Gather()(table, rows).astype(wide.dtype), last, wide)
+    return Scatter(run=1)(table, rows.where(last.call("eq", here), -1), totals.astype(table.dtype))
 
 
 def is_gemm(c: Contraction, dtype: dtypes.DType) -> bool:
