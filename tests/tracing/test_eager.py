@@ -18,6 +18,7 @@ from gingham.backends.interpreter import Interpreter
 from gingham.graph.node import Node
 from gingham.tracing.cell import Cell
 from gingham.tracing.compiled import fused
+from gingham.tracing.replay import replaying
 
 
 @pytest.fixture
@@ -67,6 +68,22 @@ def test_equal_numbers_of_other_kinds_are_other_calls(on_numpy):
 def test_an_op_that_looks_at_values_does_so_at_every_call(on_numpy):
     for last in range(1, 5):
         assert ops.bincount(gingham.tensor(np.int32([0, last]))).shape == (last + 1,)
+
+
+def test_an_axis_that_numpy_reads_from_a_tensor_works_at_every_call(on_numpy):
+    x, axis = gingham.tensor(np.int32([4, 5])), gingham.tensor(0)
+    assert [ops.transpose(x, axis).tolist() for _ in range(3)] == [[4, 5]] * 3
+
+
+def test_a_call_that_falls_back_without_a_value_is_not_replayed(on_numpy):
+    def doubled_if_known(x):
+        try:
+            return x + int(x)
+        except TypeError:
+            return x + 0
+
+    op = replaying(doubled_if_known)
+    assert [op(gingham.tensor(3)).item() for _ in range(3)] == [6] * 3
 
 
 def test_a_users_function_is_traced_at_every_call(on_numpy):

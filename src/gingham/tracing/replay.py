@@ -13,7 +13,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from gingham.graph.node import Graph, Type, ancestors
+from gingham.backends.device import Storage
+from gingham.graph.node import Graph, Node, Type, ancestors
 from gingham.runtime import execute
 from gingham.tracing import trace, trees
 from gingham.tracing.cell import Variable
@@ -87,23 +88,36 @@ def _with_tensors(x: Any, tensors: Iterator[Tensor]) -> Any:
     return next(tensors) if isinstance(x, Tensor | Variable) else x
 
 
+class _Recording(trace.Trace):
+    """Notes a demand for an argument's value. NumPy and others catch the `TracingError`."""
+
+    was_asked = False
+
+    def determine(self, node: Node) -> Storage:
+        try:
+            return super().determine(node)
+        except trace.TracingError:
+            self.was_asked = True
+            raise
+
+
 @trace.closing
 def _record(
     op: Callable[..., Any], args: Any, kwargs: dict[str, Any], types: Sequence[Type]
 ) -> Replay | None:
     """The op for any tensors of these types, or None if it looks at their values."""
-    with trace.Trace() as recording:
+    with _Recording() as recording:
         parameters = [recording.parameter(contents) for contents in types]
         given, values = _with_tensors((args, [*kwargs.values()]), iter(parameters))
         try:
             returned = op(*given, **dict(zip(kwargs, values, strict=True)))
-        except trace.TracingError:
+        except Exception:  # the call is now made as usual, and any real error comes from that
             return None
         results, frame = trees.split(returned, (Tensor,))
         outputs = tuple(map(recording.node, results))
     captured = list(recording.captured.values())
     is_large = sum(x.type.nbytes for x in captured) > LARGEST_CAPTURE
-    if is_large or frame.others or recording.reads or recording.writes:
+    if is_large or recording.was_asked or frame.others or recording.reads or recording.writes:
         return None
     needed = set(ancestors(outputs))  # a tensor that gives only its shape need not move
     read = {n: x for n, x in enumerate(map(recording.node, parameters)) if x in needed}
