@@ -161,6 +161,11 @@ def test_categorical(device):
         assert_counted(samples, special.softmax(row[:3].astype("float64")))
 
 
+@pytest.mark.parametrize("samples", [2, 20])
+def test_categorical_always_draws_an_infinite_logit(samples):
+    assert random.categorical(0, np.float32([0, np.inf, 1]), samples).tolist() == [1] * samples
+
+
 def test_shuffle_gives_every_order_alike(device):
     draw = gingham.jit(lambda seed: random.shuffle(seed, np.arange(3, dtype="int32")))
     orders = list(itertools.permutations(range(3)))

@@ -173,7 +173,8 @@ def categorical(seed: Any, logits: Any, num_samples: int, dtype: Any = "int32") 
     # Without their maximum, large logits do not round the noise away.
     shifted = scores - reductions.max(scores, -1, keepdims=True)
     if num_samples > _FEW_SAMPLES:
-        return _by_bisection(seed, exp(shifted), shape[:-1]).astype(dtype)
+        weights = where(scores == math.inf, 1, exp(shifted))
+        return _by_bisection(seed, weights, shape[:-1]).astype(dtype)
     noise = -log(-log(open_fraction(seed, shape, scores.dtype)))  # Gumbel's
     return reductions.argmax(shifted[..., None, :] + noise, -1).astype(dtype)
 
