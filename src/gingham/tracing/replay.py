@@ -65,7 +65,7 @@ def replaying(op: Callable[P, R], first: Callable[P, R] | None = None) -> Callab
 
 def _key(x: Any, tensors: list[Tensor]) -> Hashable:
     """What tracing can see of an argument. Its tensors are added to `tensors`."""
-    kind = type(x)
+    kind: type = type(x)
     if kind is Tensor or isinstance(x, Variable):
         tensors.append(x if kind is Tensor else x.as_tensor())
         return tensors[-1].type
