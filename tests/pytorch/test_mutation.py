@@ -71,3 +71,12 @@ def test_mutations_and_aliases_are_eagers(function, view):
         return bases, arguments, results
 
     assert_close(outcome(torch.compile(function, backend="gingham")), outcome(function))
+
+
+@pytest.mark.parametrize("shift", [0, 100])
+def test_an_argument_that_comes_to_share_memory_is_read_before_the_write(shift):
+    add_flipped = torch.compile(lambda a, b: a.add_(b.flip(0)).sum(), backend="gingham")
+    add_flipped(torch.zeros(4096), torch.zeros(4096))  # Dynamo keeps no guard on their overlap
+    x = torch.arange(4096.0 + shift)
+    add_flipped(x[:4096].detach(), x[shift:].detach())
+    assert x[:4096].tolist() == [4095 + shift] * 4096

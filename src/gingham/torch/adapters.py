@@ -40,6 +40,23 @@ class InputAdapter(NamedTuple):
         return residency.send(x, self.layout, device, is_weight)
 
 
+def unshared(
+    adapters: Sequence[InputAdapter], storages: Sequence[Storage], overwritten: Collection[int]
+) -> list[Storage]:
+    """The host storages, with a copy for each to be overwritten that overlaps another.
+
+    Arguments that were apart when PyTorch traced them may share memory at a later call.
+    """
+    hosts, shared = cast(Sequence[HostStorage], storages), set()
+    end = furthest = 0
+    for start, n in sorted((x.address, n) for n, x in enumerate(hosts)):
+        if start < end:
+            shared |= {furthest, n}
+        end, furthest = max((end, furthest), (start + adapters[n].layout.type.nbytes, n))
+    shared.intersection_update(overwritten)
+    return [x.copy() if n in shared else x for n, x in enumerate(hosts)]
+
+
 def adapt_inputs(
     inputs: dict[int, fx.Node],
     weights: Collection[fx.Node],

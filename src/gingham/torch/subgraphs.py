@@ -19,7 +19,7 @@ from gingham.runtime import choice
 from gingham.runtime.templates import MOST_BYTES, Families, weight
 from gingham.support.locks import Lock
 from gingham.support.sized_cache import SizedCache
-from gingham.torch.adapters import InputAdapter, OutputAdapter, adapt_inputs
+from gingham.torch.adapters import InputAdapter, OutputAdapter, adapt_inputs, unshared
 from gingham.torch.buffer_pool import CACHED_PROGRAMS, BufferPool
 from gingham.torch.interop import as_array
 from gingham.torch.lowering import SEED, Lowering, base_of
@@ -149,6 +149,7 @@ class Specialisation:
         unchanging = [n for n, x in enumerate(self._inputs) if inputs[x.position] in stay]
         step = Graph((*given, *self._tangents), outputs)
         donations = self._donations(forward) if device.shares_host_memory else ()
+        self._overwritten = [old for _, old in donations]
         roles = Roles(len(given), len(results), frozenset(unchanging), donations)
         make = partial(compile_passes, device, roles, len(step.inputs))
         self._passes, self.nbytes = families.serve(step, device, roles, make), weight(step.nodes)
@@ -185,6 +186,8 @@ class Specialisation:
     def forward(self, arguments: Sequence[Any]) -> tuple[list[Any], Saved]:
         """Run the forward pass. Returns its outputs, and the saved state for `backward`."""
         storages = [adapter.send(arguments, self.device) for adapter in self._inputs]
+        if self._overwritten:
+            storages = unshared(self._inputs, storages, self._overwritten)
         if self._is_random:
             words = torch.randint(1 << 32, SEED.shape, device="cpu")
             storages.append(self.device.upload(as_array(words).astype(SEED.dtype)))
