@@ -70,6 +70,8 @@ DIRECT = {
     "any": ("any", lambda x, *_, **__: x.any()),
     "any.dims": ("any", lambda x, *_, **__: aten.any.dims(x, list(range(x.ndim))[:2])),
     "clamp": ("abs", lambda x: x.clamp(-1.5, 2)),
+    "clamp_max": ("abs", lambda x: x.clamp_max(2)),
+    "clamp_min": ("abs", lambda x: x.clamp_min(-1.5)),
     "div.Scalar_mode": ("abs", lambda x: aten.div.Scalar_mode(x, 1.5, rounding_mode="floor")),
     "prims::convert_element_type": (
         "abs",

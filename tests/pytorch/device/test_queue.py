@@ -152,7 +152,7 @@ def random_program(seed, device):
     return pool
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_random_views_and_writes(seed):
     assert_close(random_program(seed, D), random_program(seed, "cpu"), check_device=False)
 

@@ -61,7 +61,8 @@ EVERY = [
     "SGD",
 ]
 OPTIMIZERS = [
-    *[(name, {"foreach": foreach}) for name in EVERY for foreach in (False, True)],
+    *[(name, {"foreach": True}) for name in EVERY],
+    *[pytest.param(name, {"foreach": False}, marks=pytest.mark.slow) for name in EVERY],
     ("Adam", {"fused": True, "amsgrad": True, "weight_decay": 0.1}),
     ("AdamW", {"fused": True, "maximize": True}),
     ("Adagrad", {"fused": True, "lr_decay": 0.1, "weight_decay": 0.1}),
