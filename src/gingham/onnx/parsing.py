@@ -45,7 +45,7 @@ def parse(data: memoryview, what: str) -> ModelProto:
         proto.Clear()
     if proto.graph.output and proto.opset_import:
         return proto
-    if data[:23] == b"version https://git-lfs":
+    if bytes(data[:23]) == b"version https://git-lfs":
         raise ModelError(f"{what} is only a Git LFS pointer. Fetch the model with `git lfs pull`.")
     raise ModelError(
         f"{what} is not an ONNX model, or is damaged, cut short or nested more than {DEEPEST} "

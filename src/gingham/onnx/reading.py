@@ -170,9 +170,8 @@ class Reader:
         known = [self._fixed(x) for x in inputs]
         is_constant = all(y is not None or x == NOTHING for x, y in zip(inputs, known, strict=True))
         # Quantized weights are left for `patterns` to join to their product.
-        is_constant = is_constant and not (
-            node.op_type == "DequantizeLinear" and np.ndim(known[0]) > 1
-        )
+        if node.op_type == "DequantizeLinear" and known[0] is not None and known[0].ndim > 1:
+            is_constant = False
         if is_constant and not self._lacking and evaluation.is_foldable(step, known):
             try:
                 results = evaluation.apply(step, known, evaluation.Folding())

@@ -129,6 +129,11 @@ class Sizes:
                     return self._linear(
                         write(op, self._product((a,)), self._product((b,))), 1, rest[0], 1
                     )
+        for a in self._latest():
+            if min(a) > 1 and not any(s % x for s, x in zip(size, a, strict=True)):
+                quotient = tuple(s // x for s, x in zip(size, a, strict=True))
+                if other := self._search(quotient):
+                    return write("Mul", self._product((a,)), other)
         for a in reversed(self._axes):
             if steps := _staircase(a, size):
                 return self._linear(self._product((a,)), *steps)

@@ -29,7 +29,7 @@ def rounded(x: Tensor, dtype: DType, saturate: int = 1) -> Tensor:
         if dtypes.is_float(x.dtype):  # ONNX leaves those out of range open; NumPy makes them 0
             x = ops.where((x > int(limits.min) - 1) & (x < int(limits.max) + 1), x, 0)
         wrapped = (x.astype(dtypes.INT32) - int(limits.min)) & (2**limits.bits - 1)
-        return (wrapped + int(limits.min)).astype(CARRIERS[dtype])
+        return ops.add(wrapped, int(limits.min)).astype(CARRIERS[dtype])
     form: Any = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     largest = float(form.max)
     x = ops.clip(x.astype(dtypes.FLOAT32), -2 * largest, 2 * largest)
