@@ -85,7 +85,8 @@ DIRECT = {
     "view.dtype": ("abs", lambda x: x.detach().view(torch.int32)),
 }
 # They take sizes or only assert, so they have no samples. test_compile.py has them, and ours.
-WITHOUT_SAMPLES = re.compile(r"sym_|_assert_|gingham::")
+# Nor have the quantized products, which test_weights.py has.
+WITHOUT_SAMPLES = re.compile(r"sym_|_assert_|gingham::|_int_mm|_weight_int")
 # Their values cannot match. test_compile.py checks the distributions.
 UNPREDICTABLE = re.compile(r"rand|empty|dropout|bernoulli|uniform|exponential|normal\b")
 # Core ops that PyTorch decomposes for us, each with the OpInfo that shows it needs no host op.
