@@ -108,9 +108,9 @@ class Device(ABC):
 
     def compile_sized(
         self, graph: Graph, donations: Mapping[int, int], *, is_eager: bool
-    ) -> Callable[[Binding], Executable] | None:
-        """Compile a graph that has `Size`s, or give None. The result binds it to one shape."""
-        return None
+    ) -> Callable[[Binding], Executable]:
+        """Compile a graph that has `Size`s. The result binds it to one shape."""
+        raise NotImplementedError(f"{self.id} takes no sizes")
 
     def __repr__(self) -> str:
         return f"<{self.id}: {self.name} ({self.kind}, {self.memory / 2**30:.1f} GiB)>"

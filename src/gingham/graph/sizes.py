@@ -183,6 +183,7 @@ class Tape:
         values: list[int] = []
 
         def agrees(expected: int, value: int) -> bool:
+            """Sizes are numbered in the order of the tape, so the first mention defines each."""
             if not isinstance(expected, Size):
                 return expected == value
             if expected.number == len(values):

@@ -65,23 +65,25 @@ class Formulas:
         self.tape = Tape(self._probes(len(samples)))
         value = self._values(self.tape.symbols)
         self.numbers: list[int] = [*map(value, histories)]
-        self._origins = [*map(histories.index, self._symbols)]
+        self._histories, self._origins = histories, [*map(histories.index, self._symbols)]
 
     def binding(self, numbers: list[int]) -> Binding | None:
         """The sizes of a graph with these numbers, or None if it is not as the formulas say."""
-        value = self.tape.replay([numbers[n] for n in self._origins])
-        return value if value and [*map(value, self.numbers)] == numbers else None
+        symbols = [numbers[n] for n in self._origins]
+        is_explained = [*map(self._values(symbols), self._histories)] == numbers
+        return self.tape.replay(symbols) if is_explained else None
 
     def _define(self, unknown: dict[History, None]) -> None:
-        """Gives each history a formula, or where none is left to give, makes one a symbol."""
-        relations = sorted(self._guesses.relations.values(), key=lambda x: x.is_inverse)
-        derived = {x.target for x in relations if not x.is_inverse}
+        """Gives each history a formula, or where none can be given yet, makes one a symbol."""
+        relations = self._guesses.relations.values()
+        forward = [x for x in relations if not x.is_inverse]
+        derivable = {x.target for x in forward}
         while unknown:
-            usable = (x for x in relations if x.target in unknown)
-            ready = (x for x in usable if unknown.keys().isdisjoint(x.sources))
-            relation = next(ready, None)
-            roots = [x for x in unknown if x not in derived]
-            if relation and not (relation.is_inverse and relation.target in derived and roots):
+            roots = [x for x in unknown if x not in derivable]
+            # A history that a root may yet give is not worked out backwards.
+            backward = [x for x in relations if x.is_inverse and (x.target in roots or not roots)]
+            usable = (x for x in (*forward, *backward) if x.target in unknown)
+            if relation := next((x for x in usable if unknown.keys().isdisjoint(x.sources)), None):
                 self._definitions.append(relation)
                 del unknown[relation.target]
             else:
@@ -103,16 +105,9 @@ class Formulas:
         random = np.random.default_rng(0)
         probes = [np.resize(np.array(x, np.int64), PROBES) for x in self._symbols]
         for attempt, n in itertools.product(range(PROPOSALS), range(len(probes))):
-            history = self._symbols[n]
-            reach = max(LEAST_REACH, REACH * max(map(abs, history)))
-            near = math.log(max(1, min(map(abs, history)) / 4)), math.log(reach / 4)
-            logarithms = random.uniform(0, math.log(reach), PROBES)
-            logarithms[: PROBES // 2] = random.uniform(*near, PROBES // 2)
-            proposal = np.exp(logarithms).astype(np.int64)
-            proposal[-4:] = 1, 2, 3, reach + 1
             # Some graphs need a multiple, as a U-Net does. Any other takes the later proposals too.
-            grain = 1 << max(0, (PROPOSALS // 2 - attempt))
-            proposal = (proposal - 1) // grain * grain * (1 if max(history) > 0 else -1)
+            grain = 1 << max(0, PROPOSALS // 2 - attempt)
+            proposal = _proposal(self._symbols[n], grain, random)
             is_taken = self._is_sound(self._values([*probes[:n], proposal, *probes[n + 1 :]]))
             is_taken[:samples] = False
             probes[n] = np.where(is_taken, proposal, probes[n])
@@ -125,6 +120,16 @@ class Formulas:
         for holds in self._guesses.constraints.values():
             result &= holds(value)
         return result
+
+
+def _proposal(history: History, grain: int, random: np.random.Generator) -> Array:
+    """Multiples of `grain` with the history's sign: half near it, and the rest from zero to far."""
+    sizes = [*map(abs, history)]
+    reach = max(LEAST_REACH, REACH * max(sizes))
+    near = random.uniform(math.log(max(1, min(sizes) / 4)), math.log(reach / 4), PROBES // 2)
+    far = random.uniform(0, math.log(reach), PROBES // 2 - 4)
+    values = np.concatenate([np.exp(near) - 1, np.exp(far) - 1, [0, 1, 2, reach]]).astype(np.int64)
+    return values // grain * grain * (1 if max(history) > 0 else -1)
 
 
 def _changes(history: History) -> bool:
@@ -214,11 +219,11 @@ class _Guesses:
         self, size: History, count: History, start: History, stride: int, span: int
     ) -> None:
         """Relates an axis to the count of windows along it, by the usual ways to pad and round."""
-        margin = max(0, -start[0])
-        valid = stride - span
-        paddings = valid + 2 * margin, stride - 1, valid + margin, valid + 2 * margin + stride - 1
+        margin, valid, same = max(0, -start[0]), stride - span, stride - 1
+        both_ends, one_end = valid + 2 * margin, valid + margin
+        paddings = [both_ends, same, one_end, both_ends + stride - 1]  # the last rounds up
         if stride == 1 or _changes(start):
-            paddings = (count[0] - size[0] if stride == 1 else stride - 1,) * 4
+            paddings = [count[0] - size[0] if stride == 1 else same]
         is_larger = count > size
         self._relate(
             *[

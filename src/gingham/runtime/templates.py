@@ -21,18 +21,21 @@ from gingham.graph.node import Graph
 from gingham.graph.sizes import STATIC, Binding, Size, typical
 from gingham.runtime.formulas import REACH, Formulas
 from gingham.runtime.skeleton import Skeleton
+from gingham.support.callers import warn_user
 from gingham.support.locks import Lock
-from gingham.support.sized_cache import SizedCache
+from gingham.support.sized_cache import RecompilationWarning, SizedCache
 
 T = TypeVar("T")
 Compile: TypeAlias = Callable[[Graph, Device, Mapping[int, int]], Executable]
 # What a compiled graph gives for one shape, given the values of the inputs that it has gained.
 Bind: TypeAlias = Callable[[Binding, Sequence[Storage]], T]
-Make: TypeAlias = Callable[[Graph, bool], Bind[T] | None]  # compiles a graph, with sizes or not
+Make: TypeAlias = Callable[[Graph, bool], Bind[T]]  # compiles a graph, with sizes or not
 
 MOST_BYTES = 512 << 20  # of the templates of one function
 NODE_BYTES = 1000  # about, with its share of a plan and of machine code
 MOST_SAMPLES, MOST_TEMPLATES = 6, 32  # of one skeleton
+MOST_REFUSALS = 2  # of the compiler to take sizes, after which it is not asked
+COMPILES_BEFORE_WARNING = 8
 EAGER_PATIENCE = 8  # shapes. One op serves many layers, none of whose shapes need ever change
 LEAST_TUNED = 1 << 12  # elements; below this, a schedule hardly matters
 # A shape gets kernels of its own after so many runs: the first number if they are most of all runs.
@@ -67,7 +70,7 @@ class _Family(Generic[T]):
     def __init__(self) -> None:
         self.templates: deque[_Template[T]] = deque(maxlen=MOST_TEMPLATES)
         self.runs = 0  # of those with sizes
-        self.takes_sizes = True
+        self.refusals: list[str] = []  # why it could not be given sizes
 
     @property
     def nbytes(self) -> int:
@@ -105,11 +108,17 @@ class Families(Generic[T]):
     """A cache of whatever is compiled from graphs, for at most `capacity` skeletons.
 
     A skeleton gets sizes after `patience` shapes. The shapes that `relatives` have met count too.
+    With a `subject`, it warns of a skeleton that is compiled often.
     """
 
     def __init__(
-        self, capacity: int, patience: int = 1, relatives: Iterable[Families[Any]] = ()
+        self,
+        capacity: int,
+        patience: int = 1,
+        relatives: Iterable[Families[Any]] = (),
+        subject: str = "",
     ) -> None:
+        self._subject = subject
         self._patience, self._relatives, self._lock = patience, relatives, Lock()
         self._families = SizedCache[Hashable, _Family[T]](
             MOST_BYTES,
@@ -134,12 +143,22 @@ class Families(Generic[T]):
                 self._families.put(key, family)
                 self.compiles += 1
                 program = template.instance(skeleton, device)
+                if self._subject and len(family.templates) == COMPILES_BEFORE_WARNING:
+                    self._warn(family)
         assert program
 
         def specialise() -> T:
             return _fixed(Skeleton(graph), [], make).bind(STATIC, [])
 
         return Served(program, family, specialise if template.formulas else None)
+
+    def _warn(self, family: _Family[T]) -> None:
+        why = f"No one program can serve them ({family.refusals[-1]}). " if family.refusals else ""
+        warn_user(
+            f"{self._subject} has been compiled for {len(family.templates)} different shapes. "
+            f"{why}Pad the inputs to a few shapes.",
+            RecompilationWarning,
+        )
 
     def _samples(self, key: Hashable) -> list[Skeleton]:
         """The graphs of a skeleton that have been compiled, newest first."""
@@ -154,10 +173,13 @@ class Families(Generic[T]):
         """A template for the graph, which leaves open all that has changed since the earlier."""
         samples = [graph, *earlier[:MOST_SAMPLES]]
         is_changing = any(x.numbers != graph.numbers for x in samples)
-        if family.takes_sizes and is_changing and len(earlier) >= self._patience:
-            if template := _sized(samples, make):
-                return template
-            family.takes_sizes = False
+        if is_changing and len(earlier) >= self._patience and len(family.refusals) < MOST_REFUSALS:
+            try:
+                return _sized(samples, make)
+            except Exception as error:  # a real fault will show again, below
+                family.refusals.append(repr(error))
+                if settings.debug() >= settings.Debug.PLACEMENT:
+                    settings.notify(f"this shape is compiled by itself, because of {error!r}")
         return _fixed(graph, [x for x in earlier if x.numbers == graph.numbers], make)
 
 
@@ -169,12 +191,12 @@ class Templates(Families[Executable]):
         self._compile, self._is_eager = compile, is_eager
 
     def executable(self, graph: Graph, device: Device, donations: Mapping[int, int]) -> Executable:
-        def make(general: Graph, is_sized: bool) -> Bind[Executable] | None:
+        def make(general: Graph, is_sized: bool) -> Bind[Executable]:
             if not is_sized:
                 run = self._compile(general, device, donations)
                 return lambda _, tables: with_tables(run, tables)
             bind = device.compile_sized(general, donations, is_eager=self._is_eager)
-            return bind and (lambda value, tables: with_tables(bind(value), tables))
+            return lambda value, tables: with_tables(bind(value), tables)
 
         served = self.serve(graph, device, tuple(donations.items()), make)
         return served.program if served.is_final else lambda arguments: served()(arguments)
@@ -189,23 +211,17 @@ def _fixed(graph: Skeleton, earlier: Sequence[Skeleton], make: Make[T]) -> _Temp
     """A template for one shape, which the earlier graphs had too."""
     lifted = _changing_constants([graph, *earlier])
     bind = make(graph.general(graph.numbers, lifted) if lifted else graph.graph, False)
-    assert bind
     return _Template(graph, None, lifted, bind)
 
 
-def _sized(samples: Sequence[Skeleton], make: Make[T]) -> _Template[T] | None:
-    """A template with sizes, or None if some part of the compiler needs their values."""
-    try:
-        formulas, lifted = Formulas(samples), _changing_constants(samples)
-        general = samples[0].general(formulas.numbers, lifted)
-        _keep_to_size_class(general)
-        bind = make(general, True)
-    except Exception as error:  # a real fault will show again, when the shape is compiled alone
-        if settings.debug() >= settings.Debug.PLACEMENT:
-            settings.notify(f"each shape is compiled by itself, because of {error!r}")
-        return None
-    is_served = bind and formulas.binding(samples[0].numbers)
-    return _Template(samples[0], formulas, lifted, bind) if bind and is_served else None
+def _sized(samples: Sequence[Skeleton], make: Make[T]) -> _Template[T]:
+    """A template with sizes. It raises if some part of the compiler needs their values."""
+    formulas, lifted = Formulas(samples), _changing_constants(samples)
+    general = samples[0].general(formulas.numbers, lifted)
+    _keep_to_size_class(general)
+    bind = make(general, True)
+    assert formulas.binding(samples[0].numbers), "what was assumed fails for the typical shape"
+    return _Template(samples[0], formulas, lifted, bind)
 
 
 def _changing_constants(samples: Sequence[Skeleton]) -> dict[int, int]:

@@ -12,7 +12,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from gingham.backends.device import Device, DeviceError, Executable, HostStorage, Storage
+from gingham.backends.device import Device, Executable, HostStorage, Storage
 from gingham.graph.dtypes import UINT8, Array
 from gingham.graph.node import Graph, Input, Type
 from gingham.graph.sizes import Binding, typical
@@ -77,10 +77,8 @@ class PooledProgram:
             self._bind = lambda value: lambda arguments: []
         elif not is_sized:
             self._bind = cache(lambda value: execute.compile_graph(whole, device, donated))
-        elif bind := device.compile_sized(whole, donated, is_eager=False):
-            self._bind = bind
         else:
-            raise DeviceError(f"{device.id} compiles nothing for a range of shapes.")
+            self._bind = device.compile_sized(whole, donated, is_eager=False)
 
     def bound(self, value: Binding) -> Callable[[], Executable]:
         """A function that gives the program for one shape, and makes it only once."""

@@ -74,8 +74,9 @@ class CompiledSubgraph:
         examples = map(traced, forward.inputs)
         self._numbers = [n for n, x in enumerate(examples) if not isinstance(x, torch.Tensor)]
         # Dynamo leaves a size open once it has changed, so a static graph may show its first value.
+        relatives = _static.copy() if self._numbers else ()  # Dynamo's lock is held
         self._families = Families[Passes](
-            CACHED_PROGRAMS, relatives=_static if self._numbers else ()
+            CACHED_PROGRAMS, relatives=relatives, subject="A graph of torch.compile"
         )
         if not self._numbers:
             _static.add(self._families)

@@ -14,7 +14,7 @@ from gingham import settings
 from gingham.backends.device import Device, DeviceError, Executable, Storage
 from gingham.graph.node import Constant, Graph, Type
 from gingham.runtime import choice, execute
-from gingham.runtime.templates import Templates, weight
+from gingham.runtime.templates import COMPILES_BEFORE_WARNING, Templates, weight
 from gingham.support.callers import warn_user
 from gingham.support.locks import Lock
 from gingham.support.sized_cache import RecompilationWarning as RecompilationWarning
@@ -31,7 +31,6 @@ Signature = tuple[trees.Frame, tuple[Type, ...]]
 CACHED_SIGNATURES = 32  # skeletons of one function
 CACHED_BYTES = 1 << 30  # of one function's traces
 LEAST_TRACE_BYTES = 1 << 20  # so that a number that never repeats leaves few traces
-SIGNATURES_BEFORE_WARNING = 8
 # A variable among the arguments stays itself, so that the function can assign it.
 _ARGUMENTS = (Tensor, np.ndarray, np.generic)
 
@@ -112,7 +111,7 @@ class jit(Generic[P, R]):
 
     Tensors and arrays count by shape and dtype. Any other argument, such as a Python number, is a
     constant of the trace. Python's side effects happen only while the function is traced. Each new
-    shape or number is traced again, but once one has changed, one program serves a range of them.
+    shape or number is traced again, but once one has changed, one program usually serves a range.
     """
 
     def __init__(self, function: Callable[P, R]) -> None:
@@ -170,7 +169,7 @@ class jit(Generic[P, R]):
         self._new_numbers += self._latest[0][1] == signature[1]
         count = max(self._new_numbers + 1, self._templates.compiles)
         change = _difference(self._function, self._latest[0], signature)
-        if count >= SIGNATURES_BEFORE_WARNING and not self._has_warned:
+        if count >= COMPILES_BEFORE_WARNING and not self._has_warned:
             self._has_warned = True
             warn_user(
                 f"{self._name} has been compiled {count} times, now because {change}. "

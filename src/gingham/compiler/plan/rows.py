@@ -112,7 +112,7 @@ def _fused(
     outer, kernels = shared
     stages = [replace(x, kernel=kernel) for x, kernel in zip(launches, kernels, strict=True)]
     passed = [x for x in own if own[x] > 1 and any(x in y.writes for y in launches)]
-    if rows > 1 and not all(keeps_to_rows(x, buffer, outer) for x in stages for buffer in passed):
+    if rows != 1 and not all(keeps_to_rows(x, buffer, outer) for x in stages for buffer in passed):
         return None
 
     private, dtypes = [x for x in passed if own[x] == uses[x]], dict(views)

@@ -140,7 +140,7 @@ def _compile(
     return lambda value, tables: (with_tables(program.bound(value)(), tables), program.pool)
 
 
-_families = Families[tuple[Executable, BufferPool]](CACHED_PROGRAMS)
+_families = Families[tuple[Executable, BufferPool]](CACHED_PROGRAMS, subject="A step")
 _programs: SizedCache[Work, Program] = SizedCache(
     MOST_BYTES,
     lambda program: program.nbytes,
