@@ -152,6 +152,7 @@ FUNCTIONS = {
         ops.searchsorted([0.0, 1], ops.round(x)),
         ops.signbit(x * 0),
     ],
+    "map": lambda x: ops.vectorized_map(lambda row: ops.softmax(row, 0), x),
     "scan": running_total,
     "while": halved,
     "cond": lambda x: ops.cond(ops.sum(x) > 0, lambda: x * 2, lambda: ops.flip(x, 1)),
@@ -186,7 +187,6 @@ LAYERS = {
     "unit norm": lambda: layers.UnitNormalization(),
     "prelu": lambda: layers.PReLU(shared_axes=[1, 2]),
     "flatten": lambda: keras.Sequential([layers.Flatten(), layers.Softmax()]),
-    "time distributed": lambda: layers.TimeDistributed(layers.Conv1D(2, 3, padding="causal")),
     "conv lstm": lambda: layers.ConvLSTM1D(2, 3, padding="same"),
     "augmentation": lambda: layers.RandomFlip(),
 }
@@ -195,10 +195,15 @@ LAYERS = {
 @SLOW
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(name, exported):
-    width = 6 if name in ("time distributed", "conv lstm") else None
+    width = 6 if name == "conv lstm" else None
     exported(
         stack((None, width, 4), LAYERS[name]()), floats(1, 5, 6, 4), floats(2, 8, width or 9, 4)
     )
+
+
+def test_time_distributed_is_one_batch(exported):
+    model = stack((None, 6, 4), layers.TimeDistributed(layers.Conv1D(2, 3, padding="causal")))
+    assert exported(model, floats(1, 1, 6, 4), floats(2, 8, 6, 4))["Conv"] == 1
 
 
 def test_names_and_shapes(tmp_path):

@@ -17,9 +17,8 @@ from gingham.onnx import UnsupportedError, backend
 
 # These expect the numbers of NumPy's generator. `test_operators.py` checks the distribution.
 RANDOM = re.compile("test_bernoulli")
-# Expected values that carry the rounding of ONNX's own arithmetic, and a bound on that rounding:
-# 2e-7 where the exact result is 0, and two units in the last place of a float16.
-ROUNDED = {"test_dft_inverse": 1e-6, "test_attention_4d_causal_fp16": 5e-4}
+# Their expected values were rounded to float16 at every step, and are two units from ours at most.
+ROUNDED = {"test_attention_4d_causal_fp16": 5e-4}
 
 
 @functools.cache
@@ -72,7 +71,6 @@ def outcome(case):
 def test_node_tests(id, every, least, find_device):
     with gingham.device(find_device(id)):
         counts = Counter(map(outcome, cases("node")[::every]))
-    print(counts)
     assert counts.keys() <= {"passed", "refused", "random"}
     assert counts["passed"] >= least * counts.total(), counts
 

@@ -21,7 +21,7 @@ from gingham.onnx.export.model import USUAL_OPSET
 from gingham.onnx.export.standard import int64, one
 from gingham.ops.arguments import along, axes_of
 from gingham.support.locks import Lock
-from gingham.tracing import trace
+from gingham.tracing import control, trace
 from gingham.tracing.tensor import Tensor
 from keras_gingham.src import random, rnn
 from keras_gingham.src.ops import image, math, nn, numpy
@@ -406,10 +406,10 @@ _SUBSTITUTES: dict[Any, dict[str, Op]] = {
     image: {"resize": _resize},
     rnn: {"gru": _gru, "lstm": _lstm},
 }
-# These are called in place of the real ones, which have state or unroll.
+# These are called in place of the real ones, which have state, or choose their form by size.
 _REPLACEMENTS: dict[Any, dict[str, Op]] = {
     random: {"normal": _normal, "uniform": _uniform},
-    keras.layers.TimeDistributed: {"call": _time_distributed},
+    control: {"vectorized_map": lambda f, xs: control.scan(lambda _, x: ((), f(x)), (), xs)[1]},
 }
 
 
@@ -427,15 +427,17 @@ def _switching(own: Op, substitute: Op, replaces: bool) -> Op:
 
 
 @contextmanager
-def in_place(opset: int | None) -> Iterator[None]:
+def in_place(model: Any, opset: int | None) -> Iterator[None]:
     """Inside the block, what this thread traces has ONNX's standard ops in it."""
     with _lock:
+        wrappers = [x for x in model._flatten_layers() if type(x) is keras.layers.TimeDistributed]
         tables = _SUBSTITUTES | _REPLACEMENTS
+        tables |= {x: {"call": partial(_time_distributed, x)} for x in wrappers}
         own = {(table, name): getattr(table, name) for table in tables for name in tables[table]}
         token = _opset.set(opset)
         try:
             for (table, name), op in own.items():
-                setattr(table, name, _switching(op, tables[table][name], table in _REPLACEMENTS))
+                setattr(table, name, _switching(op, tables[table][name], table not in _SUBSTITUTES))
             yield
         finally:
             _opset.reset(token)

@@ -52,7 +52,7 @@ def export_onnx(
     inputs = [
         export.Spec(name, tuple(x.shape), _dtype(x)) for name, x in zip(names, specs, strict=True)
     ]
-    with substitutes.in_place(opset_version):
+    with substitutes.in_place(model, opset_version):
         export.save(predict, inputs, path, model.name, opset_version)
     if verbose or verbose is None:
         io_utils.print_msg(f"Saved artifact at '{filepath}'.")
