@@ -71,7 +71,7 @@ def test_the_first_step_builds_a_model_with_no_call(tmp_path):
 
 
 def test_a_warning_about_a_new_shape_names_the_input_and_the_line(monkeypatch):
-    monkeypatch.setattr(compiled, "SIGNATURES_BEFORE_WARNING", 1)
+    monkeypatch.setattr(compiled, "COMPILES_BEFORE_WARNING", 1)
     inputs = {"words": keras.Input((None,))}
     model = keras.Model(inputs, inputs["words"] * 2)
     model.predict({"words": X}, verbose=0)
