@@ -77,7 +77,7 @@ def with_out(info):
         results = info.op(x, *args, **kwargs)
         gappy = pytree.tree_map(lambda y: y.new_zeros(*y.shape, 2)[..., 1], results)
         outs = gappy, pytree.tree_map(lambda y: y.new_empty(0), results)
-        outs = outs[1:] if info.name == "avg_pool3d" else outs  # eager ignores the strides of out
+        outs = outs[1:] if "avg_pool3d" in info.name else outs  # eager ignores the strides of out
         for out in outs:
             info.op(x, *args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))
         return pytree.tree_map(torch.Tensor.contiguous, outs)
