@@ -3,8 +3,8 @@
 Outside a trace an op runs at once. Inside one it adds a node, and the tensor holds that node.
 
 The modules are layers. From the bottom: `tensor`, `trace`, `dispatch`, `conversion` and `box`,
-`layout`, `operators` and `indexing`, `cell` and `trees`, `control`, `compiled` and `lazy`,
-and last `differentiate` and `tape`.
+`cell` and `trees`, `replay`, `layout`, `operators` and `indexing`, `control`, `compiled` and
+`lazy`, and last `differentiate` and `tape`.
 """
 
 from gingham.tracing import methods
