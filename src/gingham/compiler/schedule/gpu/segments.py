@@ -49,7 +49,9 @@ def by_sorting(scatter: Kernel, limits: Limits) -> list[Named] | None:
     names: tuple[Hashable, ...] = ("keys",)
     for n, node in enumerate(ancestors(merge_sort(Input(keys)(), limits))):
         if isinstance(node.op, Routine):  # each takes the keys and the order from the one before
-            calls.append((node.op, (*names, *(names := (("keys", n), ("order", n))))))
+            results = ("keys", n), ("order", n)
+            calls.append((node.op, (*names, *results)))
+            names = results
     return [*calls, *_levels(*found, names, limits)]
 
 
@@ -83,11 +85,8 @@ def _levels(
     updates: Kernel, combine: str | None, keys: tuple[Hashable, ...], limits: Limits, level: int = 0
 ) -> Iterator[Named]:
     """`keys` names the sorted keys, and their order unless that is the updates' own."""
-    (store,), count, columns = (
-        updates.stores,
-        math.prod(updates.serial),
-        math.prod(updates.parallel),
-    )
+    (store,) = updates.stores
+    count, columns = math.prod(updates.serial), math.prod(updates.parallel)
     length = max(power_below(typical(updates.points) // limits.busy_threads), SHORTEST)
     length = min(length, LONGEST, longest_loop(updates))
     if typical(count) <= LONGEST and count <= longest_loop(updates) // 2:
