@@ -24,6 +24,28 @@ def test_a_loop_of_known_length_never_waits(gpu):
     assert (record.launches[gpu.id] >= 3000, gpu.session.queue.waits) == (True, waits)
 
 
+def test_a_repeated_step_binds_only_its_input_and_its_result(gpu, monkeypatch):
+    builder, bound = gpu.session._builder, []
+    calls = builder.calls
+
+    def watched(*arguments):
+        for call in (made := calls(*arguments)):
+            call.bind = lambda slot, buffer, bind=call.bind: (
+                bound.append(slot) or bind(slot, buffer)
+            )
+        return made
+
+    monkeypatch.setattr(builder, "calls", watched)
+    w = gingham.tensor(np.eye(64, dtype="f4"))
+    step = gingham.jit(lambda x, w: x @ w @ w @ w @ w @ w @ w)
+    step(np.ones((64, 64), "f4"), w).numpy()
+    assert len(bound) >= 6 * 3
+    for n in range(4):
+        bound.clear()
+        assert step(np.full((64, 64), n, "f4"), w).numpy()[0, 0] == n
+        assert len(bound) <= 2
+
+
 def test_a_step_moves_only_the_batch_and_the_metrics_and_waits_once(gpu):
     gingham.keras.install_backend()
     import model_cases
