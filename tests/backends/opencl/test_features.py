@@ -8,8 +8,12 @@ import pytest
 from opencl_drivers import python, script
 
 from gingham.backends.gpu import features, proving
-from gingham.compiler.loops import subgroups
+from gingham.compiler.loops import ir, subgroups
 from gingham.compiler.loops.subgroups import Subgroups
+from gingham.compiler.render import opencl_subgroups
+from gingham.compiler.schedule.gpu import dispatch
+from gingham.compiler.schedule.gpu.limits import Limits
+from gingham.graph.node import Graph, Input, Type
 from gingham.support import child
 
 SLOW = pytest.mark.slow
@@ -69,6 +73,28 @@ def test_a_right_unit_must_also_be_quicker(opencl, monkeypatch):
         proving.try_matrix_unit(opencl, emulated)
 
 
+@SLOW
+def test_a_unit_may_round_its_sums_but_not_its_operands(opencl, monkeypatch):
+    unit, right = subgroups.XMX16._replace(is_emulated=True), opencl_subgroups._emulated
+    monkeypatch.setattr(proving, "LARGEST_TIMED", proving.SMALLEST_TIMED)
+    monkeypatch.setattr(proving, "CLEAR_GAIN", 0)
+    a_step_low = "return nextafter(c, (float8)(-INFINITY));"
+    monkeypatch.setattr(opencl_subgroups, "_emulated", lambda *x: [*right(*x)[:-1], a_step_low])
+    assert proving.try_matrix_unit(opencl, unit) > 0
+    monkeypatch.setattr(opencl_subgroups, "_emulated", lambda *x: ["a &= 0xfffefffe;", *right(*x)])
+    with pytest.raises(proving.Failed, match="wrong results"):
+        proving.try_matrix_unit(opencl, unit)
+
+
+@pytest.mark.parametrize("units", [20, 128])
+def test_the_trial_of_subgroups_has_every_exchange_in_the_largest_group(units):
+    limits, x = Limits(units, subgroups=Subgroups(32)), Input(Type(*proving.SUMMED[0]))()
+    (launch,) = gpu_cases.plan_for(Graph((x,), (proving._row_sums(x),)), limits).launches
+    function, _ = dispatch.write(launch.kernel, dispatch.choose(launch.kernel, limits), limits)
+    distances = {x.distance for x in ir.walk(function.body) if isinstance(x, ir.Exchange)}
+    assert (distances, function.group_size) == ({1, 2, 4, 8, 16}, limits.group_size)
+
+
 def test_a_unit_that_passes_is_used_and_not_tried_again(opencl, monkeypatch, tmp_path):
     trials = []
     monkeypatch.setenv("GINGHAM_CACHE_DIR", str(tmp_path))
@@ -82,6 +108,7 @@ def test_a_unit_that_passes_is_used_and_not_tried_again(opencl, monkeypatch, tmp
             "uses mma.m16n8k16 for 16-bit products: 3.0 times the plain kernel's speed",
         ]
     assert len(trials) == 2  # one of each kind
+    assert all(variables == {"GINGHAM_TUNE": None} for _, _, _, variables, _ in trials)
 
 
 INTEL = "cl_intel_subgroups cl_intel_subgroup_matrix_multiply_accumulate"

@@ -44,8 +44,9 @@ def verdict(device: DrivenDevice, offered: Sequence[Feature]) -> Verdict:
         if hangs.has_hung(key):
             return Verdict(problem="its trial has lately hung or crashed")
         words = [repr(device.identity), json.dumps([*map(_encoded, offered)])]
+        untuned = {"GINGHAM_TUNE": None}  # or the user's budget would pass for a hang
         with progress.showing(lambda: f"trying {_name(offered[0])} on {device.id}"):
-            reports, failure = child.run(type(device).__module__, words, LONGEST, {}, PATIENCE)
+            reports, failure = child.run(type(device).__module__, words, LONGEST, untuned, PATIENCE)
         if not reports:
             hangs.note(key)
             return Verdict(problem=f"its trial {failure}")

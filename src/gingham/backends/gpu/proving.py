@@ -1,11 +1,12 @@
 """The trial of a device's subgroups or matrix unit. It runs in a child process of `features.py`.
 
-The data are small whole numbers, so that a right result is NumPy's exactly, in any order of sums.
+The data are whole numbers, whose sums float32 holds exactly in any order.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import sys
 import time
@@ -21,12 +22,14 @@ from gingham.backends.gpu.session import Session
 from gingham.compiler.loops.subgroups import MATRIX_UNITS, MatrixUnit, Subgroups
 from gingham.graph.affine import each_index
 from gingham.graph.contraction import Contraction
-from gingham.graph.dtypes import FLOAT32, INT32, UINT8, Array, DType
+from gingham.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, Array, DType
 from gingham.graph.node import Graph, Input, Node, Type
 from gingham.graph.quantized import INT8, IntegerProduct, product
 from gingham.support import child
 
 CHECKED = [(132, 136, 72), (37, 51, 45)]  # m, n and k: whole vectors, and nothing whole
+LARGEST_WHOLE = {FLOAT16: 2048, BFLOAT16: 256}  # so that every bit of a significand is tried
+SUMMED = [((70, 4100), FLOAT32), ((19, 128), INT32)]  # rows for whole groups, and for parts of one
 SMALLEST_TIMED, LARGEST_TIMED = 128, 4096
 LONG_ENOUGH = 0.002  # seconds for one product: long beside a launch, and short beside a watchdog
 CLEAR_GAIN = 1.1
@@ -37,8 +40,8 @@ class Failed(Exception):
     """The feature is not to be used. The message says why."""
 
 
-def _numbers(shape: tuple[int, ...], dtype: DType) -> Array:
-    return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
+def _numbers(shape: tuple[int, ...], dtype: DType, largest: int = 4) -> Array:
+    return np.random.default_rng(shape).integers(-largest, largest + 1, shape).astype(dtype)
 
 
 def _loaded(
@@ -69,7 +72,7 @@ def _product(a: Node, b: Node) -> Node:
 
 def try_subgroups(device: GpuDevice, subgroups: Subgroups) -> None:
     session = device.open(replace(device.plain_limits, subgroups=subgroups))
-    for x in _numbers((70, 1024), FLOAT32), _numbers((19, 128), INT32):
+    for x in (_numbers(*case) for case in SUMMED):
         if not np.array_equal(_loaded(session, _row_sums, x)()(), x.sum(1)):
             raise Failed("it gives wrong results")
     for dtype in (INT8, UINT8) if subgroups.has_dp4a else ():
@@ -84,34 +87,43 @@ def try_matrix_unit(device: GpuDevice, unit: MatrixUnit) -> float:
     plain, limits = device.open(device.plain_limits), replace(device.plain_limits, matrix_unit=unit)
     special = device.open(limits)
     for dtype, (m, n, k) in zip(unit.dtypes * 2, CHECKED, strict=False):
-        a, b = _numbers((m, k), dtype), _numbers((k, n), dtype)
-        if not np.array_equal(
-            _loaded(special, _product, a, b)()(), a.astype(float) @ b.astype(float)
-        ):
-            raise Failed("it gives wrong results")
+        a, b = _numbers((m, k), dtype, LARGEST_WHOLE[dtype]), _numbers((k, n), dtype)
+        _check(_loaded(special, _product, a, b)()(), a.astype(float) @ b.astype(float), k)
     size = SMALLEST_TIMED
     while True:
         a = _numbers((size, size), unit.dtypes[0])
-        seconds, expected = _timed(_loaded(plain, _product, a, a))
-        if seconds > LONG_ENOUGH or size >= LARGEST_TIMED:
+        usual = _loaded(plain, _product, a, a)
+        expected = usual()()  # some drivers compile at the first run
+        if size >= LARGEST_TIMED or _least_times(usual)[0] > LONG_ENOUGH:
             break
         size *= 2
-    own_seconds, result = _timed(_loaded(special, _product, a, a))
-    if not np.array_equal(result, expected):
-        raise Failed("it gives wrong results")
+    own = _loaded(special, _product, a, a)
+    _check(own()(), expected, size)
+    seconds, own_seconds = _least_times(usual, own)
     if (speedup := seconds / own_seconds) < CLEAR_GAIN:
         raise Failed(f"it is only {speedup:.2g} times as fast as the plain kernel")
     return speedup
 
 
-def _timed(run: Callable[[], Callable[[], Array]]) -> tuple[float, Array]:
-    """The least time of a few runs, since other users only add time, and the result."""
-    result, times = run()(), []  # some drivers compile at the first
+def _check(product: Array, expected: Array, terms: int) -> None:
+    """Allows the last place of a float32 for each term.
+
+    RDNA 3 is inexact even in sums of small whole numbers (ROCm/rocm-systems#12056).
+    """
+    slack = terms * np.finfo(np.float32).eps * np.abs(expected).max()
+    if not np.allclose(product, expected, rtol=0, atol=slack):
+        raise Failed("it gives wrong results")
+
+
+def _least_times(*runs: Callable[[], object]) -> list[float]:
+    """Other users only add time. The runs take turns, since a card's clock rises as it works."""
+    least = [math.inf] * len(runs)
     for _ in range(ROUNDS):
-        began = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - began)
-    return min(times), result
+        for n, run in enumerate(runs):
+            began = time.perf_counter()
+            run()
+            least[n] = min(least[n], time.perf_counter() - began)
+    return least
 
 
 def _first_to_pass(device: GpuDevice, offered: Sequence[Sequence[Any]]) -> list[object]:

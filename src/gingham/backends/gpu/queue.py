@@ -136,7 +136,7 @@ class Queue(ABC):
     def end_part(self, share: float) -> None:
         """Submit part of a long run, which has this share of the most work that a part may have.
 
-        It waits only if the host is seconds ahead, so a loop of small launches never does.
+        It waits only while several whole parts are queued, so the device still has work.
         """
         share = min(max(share, LIGHTEST_PART), 1)
         self._parts.append((self.flush(), share))

@@ -2,7 +2,7 @@
 
 A subgroup is a run of neighbouring threads of a work-group. A matrix unit takes its operands from
 a subgroup's registers, each thread holding a fragment. The layouts here are from NVIDIA's PTX ISA,
-AMD's RDNA 3 and RDNA 4 ISAs, and `cl_intel_subgroup_matrix_multiply_accumulate`.
+AMD's matrix instruction calculator, and `cl_intel_subgroup_matrix_multiply_accumulate`.
 """
 
 from __future__ import annotations
