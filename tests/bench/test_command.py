@@ -173,6 +173,13 @@ def test_a_backend_that_crashes_leaves_our_result(bench, monkeypatch):
     assert done.results[1]["exception"] == "jax crashes (SIGSEGV) on dense_odd_sml."
 
 
+def test_tensorflow_is_not_replaced_in_the_child_that_measures_it(bench, monkeypatch):
+    monkeypatch.setattr("gingham.bench.peers.require", lambda backend: None)
+    monkeypatch.setattr(child, "run", run := Mock(return_value=child.Outcome([], "crashes")))
+    bench("dense_odd_sml", "-n", 1, "--backend", "tensorflow")
+    assert run.call_args.args[3]["GINGHAM_TENSORFLOW"] == "0"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jax", "tensorflow", "torch"])
 @pytest.mark.parametrize("case", [("tiny_cnn",), ("tests/keras/data/plaidml.h5", "--train")])

@@ -60,7 +60,9 @@ def ask(
             np.savez(folder / "weights.npz", *subject.model.get_weights())
         recipe = [source, subject.open_shapes, dtype_policy]
         question = [name, recipe, batch.size, batch.y is not None, length]
-        variables = {"KERAS_BACKEND": backend} | (_ON_THE_CPU if on_cpu else {})
+        # With GINGHAM_TENSORFLOW=1, a child that asked for TensorFlow would get Gingham.
+        variables = {"KERAS_BACKEND": backend, "GINGHAM_TENSORFLOW": "0"}
+        variables |= _ON_THE_CPU if on_cpu else {}
         reports, failure = child.run(__name__, [json.dumps(question)], LONGEST_SECONDS, variables)
         match reports:
             case [[device, first, rounds]]:
