@@ -4,9 +4,14 @@
 
 Only the cases whose family or name holds one of the words are run. Each is timed forward, and with
 its gradient. Gingham and JAX compile; PyTorch is eager. The sides take turns, and each one's
-quickest turn counts. Gingham's results are checked against the peer's. A row is marked if it takes
-over twice the peer's time, or if it grows more than twice as fast as its algorithm and faster than
-the peer, which outgrows the same caches. The exit status is then 1. See cliffs_cases/.
+quickest turn counts. A row is marked if it takes over twice the peer's time, if it grows more than
+twice as fast as its algorithm and faster than the peer, which outgrows the same caches, or if any
+element of a result or gradient differs from a peer's. The exit status is then 1. Random draws are
+not compared. See cliffs_cases/.
+
+In the family "eager" nothing is under `jit`: each op of `gingham.ops` is a call, beside the same
+call of `jax.numpy` or `jax.random`, and of `torch`. Those rows show the bare cost of a call. They
+are not Keras programs, to which Keras adds its own cost on every backend.
 """
 
 import argparse
@@ -34,7 +39,7 @@ import jax  # noqa: E402
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
 from cliffs_cases import FAMILIES  # noqa: E402
-from cliffs_cases.case import Case  # noqa: E402
+from cliffs_cases.case import Case, agree  # noqa: E402
 
 import gingham  # noqa: E402
 from gingham import ops  # noqa: E402
@@ -67,12 +72,21 @@ def leaves(result) -> list:
 
 
 def is_float(x) -> bool:
-    return "float" in str(x.dtype)
+    return "float" in str(x.dtype) or is_complex(x)
+
+
+def is_complex(x) -> bool:
+    return "complex" in str(x.dtype)
 
 
 def weighted(function, weights):
     """A scalar of the function's first result. Random weights leave a compiler nothing to fold."""
-    return lambda *xs: (leaves(function(*xs))[0] * weights).sum()
+
+    def scalar(*xs):
+        first = leaves(function(*xs))[0]
+        return ((first.real if is_complex(first) else first) * weights).sum()
+
+    return scalar
 
 
 def compiled_side(library: Library, function, case: Case, arrays, weights) -> Call:
@@ -105,6 +119,8 @@ def torch_side(case: Case, arrays, weights) -> Call:
 
 def sides(case: Case, arrays, weights) -> dict[str, Call]:
     found = {"Gingham": compiled_side(GINGHAM, case.gingham, case, arrays, weights)}
+    if case.takes_complex:
+        arrays = [arrays[0] + 1j * arrays[1]]
     if case.jax:
         found["JAX"] = compiled_side(JAX, case.jax, case, arrays, weights)
     if case.torch:
@@ -112,16 +128,21 @@ def sides(case: Case, arrays, weights) -> dict[str, Call]:
     return found
 
 
-def agree(ours, theirs) -> bool:
-    """Whether the first results are close, on the whole: a tie may go either way."""
-    x, y = (np.asarray(results[0], np.float64) for results in (ours, theirs))
-    return x.shape == y.shape and np.linalg.norm(x - y) <= 1e-2 * np.linalg.norm(y)
+def answers(side: str, call: Call, is_gradient: bool) -> list[np.ndarray]:
+    """A side's results or gradients as Gingham gives them: a complex array is a pair."""
+    results = call()
+    if is_gradient and side != "PyTorch":
+        results.pop()  # the scalar
+    arrays = [np.asarray(x.resolve_conj() if side == "PyTorch" else x) for x in results]
+    if is_gradient and side == "JAX":  # whose complex gradients are the conjugates of PyTorch's
+        arrays = [x.conj() if is_complex(x) else x for x in arrays]
+    return [part for x in arrays for part in ((x.real, x.imag) if is_complex(x) else (x,))]
 
 
 def measure(case: Case, arrays, weights) -> tuple[dict[str, float], tuple[int, ...], bool]:
     """Each side's seconds for one call, the first result's shape, and whether the sides agree."""
     calls = sides(case, arrays, weights)
-    ours, *theirs = [call() for call in calls.values()]
+    ours, *theirs = [answers(name, call, weights is not None) for name, call in calls.items()]
     once = {name: stopwatch.timed(call, CLOCK).seconds for name, call in calls.items()}
     quickest_peer = min(seconds for name, seconds in once.items() if name != "Gingham")
     close = [name for name in calls if name == "Gingham" or once[name] <= 4 * quickest_peer]
@@ -133,8 +154,8 @@ def measure(case: Case, arrays, weights) -> tuple[dict[str, float], tuple[int, .
 
     rounds = ROUNDS if max(once[name] for name in close) < 0.3 else 1
     turns = stopwatch.take_turns([partial(turn, name) for name in close], rounds, alternate=True)
-    is_right = case.is_random or all(agree(ours, results) for results in theirs)
-    return dict(zip(close, map(min, turns), strict=True)), tuple(ours[0].shape), is_right
+    is_right = case.is_random or all(agree(ours, results, case.tolerance) for results in theirs)
+    return dict(zip(close, map(min, turns), strict=True)), ours[0].shape, is_right
 
 
 def report(name: str, case: Case, times: list[dict[str, float]], is_right: bool) -> bool:
@@ -167,6 +188,9 @@ def run(case: Case) -> list[bool]:
 def main() -> int:
     began, marked, words = time.perf_counter(), [], ARGUMENTS.words or [""]
     columns = f"{'ms':>9} {'peer, ms':>9} {'':7} {'ratio':>6}"
+    titles = [f"{family} {x.name}" for family, cases in FAMILIES.items() for x in cases]
+    if unknown := [word for word in words if not any(word in title for title in titles)]:
+        parser.error(f"no case matches {', '.join(map(repr, unknown))}; --list names them all")
     for family, cases in FAMILIES.items():
         chosen = [x for x in cases if any(word in f"{family} {x.name}" for word in words)]
         if chosen and ARGUMENTS.list:

@@ -10,13 +10,16 @@ from cliffs_cases.case import N_LOG_N, Case, distinct, floats, integers, like_nu
 from gingham import ops
 from gingham.ops.cumulative import cummax, logcumsumexp
 
+QUANTILES = torch.tensor([0.1, 0.5, 0.9])
+HANN_400, HANN_512 = torch.hann_window(400), torch.hann_window(512)
+
 
 def sort(name: str, shape, axis: int = -1, growth: int = 10) -> Case:
     return Case(
         f"sort of {name}",
         lambda s: [distinct(*shape(s))],
         lambda x: ops.sort(x, axis),
-        None,  # three to ten times slower than PyTorch's
+        lambda x: jnp.sort(x, axis),
         lambda x: x.sort(axis)[0],
         growth,
     )
@@ -35,7 +38,7 @@ def top_k(name: str, shape, k: int) -> Case:
 def argmax(name: str, shape, axis: int = -1) -> Case:
     return like_numpy(
         f"argmax of {name}",
-        lambda s: [floats(*shape(s))],
+        lambda s: [distinct(*shape(s))],
         lambda np, x: np.argmax(x, axis),
         lambda x: x.argmax(axis),
         has_gradient=False,
@@ -55,8 +58,9 @@ def compose(first, second):
     return first[0] * second[0], first[1] * second[0] + second[1]
 
 
-def parts(z):
-    return z.real, z.imag
+def jax_cummax(x):
+    peaks = lax.cummax(x, 1)
+    return peaks, lax.cummax(jnp.where(x == peaks, jnp.arange(x.shape[1]), 0), 1)
 
 
 def fft(name: str, shape, op: str = "fft", growth: int = 10) -> Case:
@@ -64,9 +68,10 @@ def fft(name: str, shape, op: str = "fft", growth: int = 10) -> Case:
         f"{op} of {name}",
         lambda s: [floats(*shape(s)), floats(*shape(s))],
         lambda *x: getattr(ops, op)(x),
-        lambda *x: parts(getattr(jnp.fft, op)(lax.complex(*x))),
-        lambda *x: parts(getattr(torch.fft, op)(torch.complex(*x))),
+        getattr(jnp.fft, op),
+        getattr(torch.fft, op),
         growth,
+        takes_complex=True,
     )
 
 
@@ -75,15 +80,23 @@ def rfft(name: str, shape, growth: int = 10) -> Case:
         f"rfft of {name}",
         lambda s: [floats(*shape(s))],
         ops.rfft,
-        lambda x: parts(jnp.fft.rfft(x)),
-        lambda x: parts(torch.fft.rfft(x)),
+        jnp.fft.rfft,
+        torch.fft.rfft,
         growth,
     )
 
 
-def torch_istft(*x):
-    spectra = torch.complex(*x).mT
-    return torch.istft(spectra, 512, 128, 512, torch.hann_window(512))[:, 256:-256]
+def jax_stft(x):
+    """As in SciPy, the window is as long as a frame, and the spectra are divided by its sum."""
+    window = np.pad(HANN_400.numpy(), (512 - 400) // 2)
+    options = {"nperseg": 512, "noverlap": 512 - 160, "boundary": "even", "padded": False}
+    return jax.scipy.signal.stft(x, window=window, **options)[2].mT * window.sum()
+
+
+def jax_istft(z):
+    window = HANN_512.numpy()
+    signal = jax.scipy.signal.istft(z.mT, window=window, nperseg=512, noverlap=512 - 128)[1]
+    return signal[:, 256:-256] / window.sum()
 
 
 def solve_triangular(name: str, shape, growth: int = 10) -> Case:
@@ -116,7 +129,7 @@ FAMILIES = {
             "unique",
             lambda s: [integers(1000, 20_000 * s)],
             lambda x: ops.unique(x, return_counts=True, size=1000),
-            None,
+            lambda x: jnp.unique(x, return_counts=True, size=1000),
             lambda x: x.unique(return_counts=True),
             N_LOG_N,
             has_gradient=False,
@@ -142,15 +155,15 @@ FAMILIES = {
             "median of one long row",
             lambda s: [distinct(50_000 * s + 1)],
             ops.median,
-            None,
+            jnp.median,
             lambda x: x.median(0)[0],
         ),
         Case(
             "quantiles of rows",
             lambda s: [distinct(32 * s, 500)],
             lambda x: ops.quantile(x, [0.1, 0.5, 0.9], 1),
-            None,
-            lambda x: x.quantile(torch.tensor([0.1, 0.5, 0.9]), 1),
+            lambda x: jnp.quantile(x, QUANTILES.numpy(), 1),
+            lambda x: x.quantile(QUANTILES, 1),
         ),
     ],
     "scans": [
@@ -167,7 +180,7 @@ FAMILIES = {
             "cummax of rows",
             lambda s: [distinct(256 * s, 512)],
             lambda x: cummax(x, 1),
-            None,  # it gives no indices
+            jax_cummax,
             lambda x: x.cummax(1),
         ),
         Case(
@@ -198,15 +211,16 @@ FAMILIES = {
             "stft, 1 and 10 s of audio",
             lambda s: [floats(4, 16_000 * s)],
             lambda x: ops.stft(x, 400, 160, 512),
-            None,
-            lambda x: parts(x.stft(512, 160, 400, torch.hann_window(400), return_complex=True).mT),
+            jax_stft,
+            lambda x: x.stft(512, 160, 400, HANN_400, return_complex=True).mT,
         ),
         Case(
             "istft",
             lambda s: [floats(4, 125 * s, 257), floats(4, 125 * s, 257)],
             lambda *x: ops.istft(x, 512, 128, 512)[:, 256:-256],
-            None,
-            torch_istft,
+            jax_istft,
+            lambda z: torch.istft(z.mT, 512, 128, 512, HANN_512)[:, 256:-256],
+            takes_complex=True,
         ),
     ],
     "linalg": [

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from cliffs_cases.case import Case, floats, integers, like_numpy
+from cliffs_cases.case import Case, distinct, floats, integers, like_numpy
 from gingham import ops
 
 
@@ -44,7 +44,7 @@ FAMILIES = {
         like_numpy("sum of columns", matrix, lambda np, x: np.sum(x, 0), lambda x: x.sum(0)),
         like_numpy(
             "max of short rows",
-            lambda s: [floats(16_000 * s, 10)],
+            lambda s: [distinct(16_000 * s, 10)],
             lambda np, x: np.max(x, 1),
             lambda x: x.amax(1),
         ),

@@ -1,4 +1,4 @@
-"""What a case is, and its random inputs."""
+"""What a case is, its random inputs, and when its answers agree."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,11 +25,28 @@ class Case(NamedTuple):
     has_gradient: bool = True
     is_eager: bool = False
     is_random: bool = False  # so its results cannot be compared
+    takes_complex: bool = False  # so the peers are given its two inputs as one complex array
+    tolerance: float = 1e-3  # for each element, of its own size plus the mean size
 
 
 def like_numpy(name: str, inputs, function, torch, **options) -> Case:
     """A case whose `function` takes `ops` or `jax.numpy` first, and then the inputs."""
     return Case(name, inputs, partial(function, ops), partial(function, jnp), torch, **options)
+
+
+def agree(ours: list[np.ndarray], theirs: list[np.ndarray], tolerance: float) -> bool:
+    """Whether every element of every array is close, or equal if it is an integer.
+
+    A tie may go either way, so a case whose answer would show which has `distinct` inputs.
+    """
+
+    def is_close(x: np.ndarray, y: np.ndarray) -> bool:
+        if x.shape != y.shape or y.dtype.kind != "f":
+            return np.array_equal(x, y)
+        usual = abs(y[np.isfinite(y)]).sum(dtype=np.float64) / y.size
+        return np.allclose(x, y, tolerance, tolerance * usual)
+
+    return len(ours) == len(theirs) and all(map(is_close, ours, theirs))
 
 
 def floats(*shape: int) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from cliffs_cases.case import Case, floats, integers, like_numpy
+from cliffs_cases.case import Case, distinct, floats, integers, like_numpy
 from cliffs_cases.loops import each_step
 from cliffs_cases.networks import channels_first, images
 from gingham import ops
@@ -117,7 +117,7 @@ FAMILIES = {
         ),
         in_torch(
             "maximum, 100 by 40",
-            lambda s: [floats(2, 4000 * s, 16)],
+            lambda s: [distinct(2, 4000 * s, 16)],
             lambda x: ops.nn.max_pool(x, 100, 40),
             channels_first(lambda x: F.max_pool1d(x, 100, 40)),
         ),
@@ -208,7 +208,7 @@ FAMILIES = {
         ),
         Case(
             "segment_max",
-            lambda s: [floats(20_000 * s, 16), integers(500, 20_000 * s)],
+            lambda s: [distinct(20_000 * s, 16), integers(500, 20_000 * s)],
             lambda x, i: ops.segment_max(x, i, 500),
             lambda x, i: jax.ops.segment_max(x, i, 500),
             None,
@@ -240,6 +240,7 @@ FAMILIES = {
             lambda s: [floats(8, 100 * s, 40), 1 + integers(39, 8, 30)],
             ctc,
             ctc_in_torch,
+            tolerance=2e-2,  # over 1,000 steps, PyTorch's gradient is 8e-3 from its own in float64
         ),
     ],
     "odd reductions": [
@@ -257,7 +258,7 @@ FAMILIES = {
         ),
         like_numpy(
             "argmax of a middle axis",
-            lambda s: [floats(10 * s, 3000, 5)],
+            lambda s: [distinct(10 * s, 3000, 5)],
             lambda np, x: np.argmax(x, 1),
             lambda x: x.argmax(1),
             has_gradient=False,

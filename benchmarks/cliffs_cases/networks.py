@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import torch.nn.functional as F
 from jax import lax
 
-from cliffs_cases.case import RNG, Case, floats, integers
+from cliffs_cases.case import RNG, Case, distinct, floats, integers
 from gingham import ops
 
 
@@ -87,7 +87,7 @@ FAMILIES = {
     "layers": [
         Case(
             "max pooling",
-            images,
+            lambda s: [distinct(2 * s, 56, 56, 32)],
             lambda x: ops.nn.max_pool(x, 3, 2),
             lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "VALID"),
             channels_first(lambda x: F.max_pool2d(x, 3, 2)),
