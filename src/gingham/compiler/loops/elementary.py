@@ -1,7 +1,8 @@
 """The functions that networks use most, as float32 polynomials that vectorise.
 
 LLVM would call the C library once for each lane. The coefficients are minimax fits, with errors
-under 5e-8; with rounding, results are within about 4 units in the last place.
+under 5e-8; with rounding, results are within about 4 units in the last place. The sine and
+cosine work in float64, and are as exact as the library's.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from gingham.compiler.loops.builder import Expression
-from gingham.graph.dtypes import FLOAT32, INT32
+from gingham.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64
 
 # ln 2 in two parts. The first has so few bits that its multiples are exact.
 LN2_HIGH = 355 / 512
@@ -25,10 +26,16 @@ _ERF_HIGHER = (-0.00038100097, 4.07079687e-05)
 # erfc(x) exp(x^2) / t in t - 1/2, with t = 2 / (2 + x), for 0 <= x <= 10
 _ERFC = (0.510791371, 0.687160973, 0.558939263, 0.145740745, -0.171868628, -0.102996726)
 _ERFC_HIGHER = (0.0953298231, 0.0482992521, -0.0590692465)
+# sin(r) / r in r^2, for |r| <= pi / 2
+_SIN = (1, -0.16666666624, 0.0083333310507, -0.00019840861549, 2.7525072289e-06, -2.3883768701e-08)
+# Pi in two parts. The first has 30 bits, so its multiples up to the largest angle are exact.
+_PI_HIGH = math.floor(math.pi * 2**28) / 2**28
+_PI_LOW = math.pi - _PI_HIGH + 1.2246467991473532e-16  # with what `math.pi` itself lacks
+_LARGEST_ANGLE = 2.0**22
 
 
 def polynomial(x: Expression, coefficients: Sequence[float]) -> Expression:
-    total = x.constant(coefficients[-1], FLOAT32)
+    total = x.constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = total.call("fma", x, coefficient)
     return total
@@ -50,12 +57,15 @@ def _power_of_two(n: Expression) -> Expression:
     return ((n + 127) << 23).bitcast(FLOAT32)
 
 
-def _reduced(x: Expression) -> tuple[Expression, Expression]:
+def _reduced(
+    x: Expression, ln2: Sequence[float] = (LN2_HIGH, LN2_LOW)
+) -> tuple[Expression, Expression]:
     """The integer n and the small p in exp(x) = 2^n (1 + p)."""
     rounder = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
     shifted = x.call("fma", 1 / math.log(2), rounder)
-    n = shifted - rounder
-    r = n.call("fma", -LN2_LOW, n.call("fma", -LN2_HIGH, x))
+    n, r = shifted - rounder, x
+    for part in ln2:
+        r = n.call("fma", -part, r)
     return shifted.bitcast(INT32) - 0x4B400000, (r * r).call("fma", polynomial(r, _EXP), r)
 
 
@@ -72,7 +82,8 @@ def exp_of_negative(x: Expression) -> Expression:
 
 
 def _expm1_of_negative(x: Expression) -> Expression:
-    n, p = _reduced(_at_least(x, -20))
+    """For `-20 <= x <= 0`. Beside the 1, what one part of ln 2 loses does not show."""
+    n, p = _reduced(x, [math.log(2)])
     return _power_of_two(n).call("fma", p, _power_of_two(n) - 1)
 
 
@@ -83,7 +94,7 @@ def expm1(x: Expression) -> Expression:
 
 
 def tanh(x: Expression) -> Expression:
-    t = _expm1_of_negative(x.call("abs") * -2)
+    t = _expm1_of_negative(_at_least(x.call("abs") * -2, -20))
     return with_sign_of(x, t / (t + 2))
 
 
@@ -117,6 +128,42 @@ def erfc(x: Expression) -> Expression:
     return (2 - tail).where(x < 0, tail)
 
 
+def sin(x: Expression) -> Expression:
+    return _unless_large("sin", x, _wave(x, 0))
+
+
+def cos(x: Expression) -> Expression:
+    return _unless_large("cos", x, _wave(x, 0.5))
+
+
+def _wave(x: Expression, phase: float) -> Expression:
+    """sin(x + phase pi), which is (-1)^n sin(r) for x + phase pi = n pi + r."""
+    wide, rounder = x.cast(FLOAT64), 1.5 * 2**52
+    shifted = wide.call("fma", 1 / math.pi, phase) + rounder
+    half_turns = shifted - rounder - phase
+    r = half_turns.call("fma", -_PI_LOW, half_turns.call("fma", -_PI_HIGH, wide))
+    sine = (r * polynomial(r * r, _SIN)).bitcast(INT64)
+    return sine.call("xor", shifted.bitcast(INT64) << 63).bitcast(FLOAT64).cast(FLOAT32)
+
+
+def _unless_large(op: str, x: Expression, usual: Expression) -> Expression:
+    """`usual`, but for the lanes with a huge angle. Only if there is one is the library called."""
+    code, is_large = x.code, x.call("abs") > _LARGEST_ANGLE
+    result = code.variable(usual.operand)
+    with code.when(_in_any_lane(is_large).operand):
+        exact = x.cast(FLOAT64).call(op).cast(FLOAT32)
+        code.assign(result, exact.where(is_large, usual).operand)
+    return Expression(code, code.frozen(result))
+
+
+def _in_any_lane(x: Expression) -> Expression:
+    while (width := x.operand.width) > 1:
+        halves = range((width + 1) // 2), range(width // 2, width)
+        low, high = (Expression(x.code, x.code.shuffle([x.operand], half)) for half in halves)
+        x = low | high
+    return x
+
+
 FORMULAS: dict[str, Callable[[Expression], Expression]] = {
-    formula.__name__: formula for formula in (exp, expm1, tanh, log, log1p, erf, erfc)
+    formula.__name__: formula for formula in (exp, expm1, tanh, log, log1p, erf, erfc, sin, cos)
 }
