@@ -120,3 +120,13 @@ def test_coinciding_points_have_no_gradient_of_distance(device):
 )
 def test_refusals(mistake, message):
     assert_refused(mistake, message)
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+def test_first_extreme_of_many_short_rows(device, name):
+    values = np.float32([-np.inf, -1, -0.0, 0, 1e-40, 2, np.inf, np.nan])
+    x = np.random.default_rng(0).choice(values, (3, 1400, 5))
+    for rows, keepdims in (x, False), (x > 0, True):
+        found = getattr(ops, name)(rows, -1, keepdims)
+        expected = getattr(np, name)(rows, -1, keepdims=keepdims).astype("int32")
+        np.testing.assert_array_equal(found.numpy(), expected, strict=True)

@@ -5,7 +5,8 @@ from typing import Any
 
 from gingham.graph import dtypes
 from gingham.graph.affine import Affine
-from gingham.ops.arguments import along, as_floats, axes_of, widened
+from gingham.graph.sizes import Size, typical
+from gingham.ops.arguments import along, as_floats, axes_of, cut, widened
 from gingham.ops.creation import positions
 from gingham.ops.elementwise import exp, log, maximum, minimum, sqrt
 from gingham.ops.floats import isfinite, isnan, ordinals
@@ -20,6 +21,9 @@ __all__ = [
     "all", "any", "argmax", "argmin", "count_nonzero", "logsumexp", "max", "mean", "min", "prod",
     "ptp", "std", "sum", "var",
 ]  # fmt: skip
+
+# Rows so short fill no vector. So many of them repay the compiling of a step for each column.
+_SHORT_ROW, _MANY_ROWS = 16, 4096
 
 
 def _fold(op: str, how: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
@@ -110,9 +114,28 @@ def _first_extreme(how: str, x: Any, axis: Any, keepdims: bool) -> Tensor:
         keys = ordinals(widened(value))
         lowest, highest = dtypes.extremes(keys.dtype)
         value = where(isnan(value), highest if how == "max" else lowest, keys)
+    if n == value.ndim - 1 and _has_many_short_rows(value):
+        first = _column_by_column(how, value)
+        return first if keepdims else first.reshape(value.shape[:-1])
     wins = value == _fold(how, how, value, n, keepdims=True)
     first = min(where(wins, positions(value.shape, n), value.shape[n]), n, keepdims)
     return first.reshape([1] * given.ndim) if keepdims and axis is None else first
+
+
+def _has_many_short_rows(x: Tensor) -> bool:
+    *batch, length = x.shape
+    is_short = not isinstance(length, Size) and 1 < length <= _SHORT_ROW
+    return is_short and typical(math.prod(batch)) >= _MANY_ROWS
+
+
+def _column_by_column(how: str, keys: Tensor) -> Tensor:
+    """The place of each row's first extreme, in one elementwise pass with a lane for each row."""
+    best, *others = (cut(keys, keys.ndim - 1, n, n + 1) for n in range(keys.shape[-1]))
+    first = as_tensor(0, dtypes.INT32)
+    for place, column in enumerate(others, 1):
+        wins = column > best if how == "max" else column < best
+        first, best = where(wins, place, first), where(wins, column, best)
+    return first
 
 
 @fused
