@@ -46,6 +46,7 @@ def sampled(images, xs, ys, order=1, mode="constant", fill=0):
     ("method", "antialias", "old", "new"),
     [
         ("bilinear", False, (4, 5), (8, 15)),
+        ("bilinear", False, (2, 9), (4, 18)),
         ("bilinear", False, (12, 7), (4, 11)),
         ("bilinear", True, (16, 20), (8, 15)),
         ("bicubic", False, (6, 1), (9, 3)),

@@ -26,7 +26,7 @@ from gingham.ops.padding import pad
 from gingham.tracing.box import Box
 from gingham.tracing.compiled import fused
 from gingham.tracing.conversion import as_tensor
-from gingham.tracing.layout import as_shape
+from gingham.tracing.layout import as_shape, stack
 from gingham.tracing.operators import where
 from gingham.tracing.tensor import Tensor
 
@@ -206,12 +206,24 @@ def _blended(x: Tensor, axis: int, weights: Tensor, blocks: int, neighbours: int
     box.require(m + j - neighbours, below=blocks)
     total = box.sum([m, r], (weights, [r, j, k])).reshape(blocks, new, *[1] * len(after))
     counts = abs(total) > _NEGLIGIBLE_WEIGHT
+    scales = where(counts, 1 / where(counts, total, 1), 0)
+    if weights.shape == (2, 3, 1):
+        return _doubled(x, axis, weights[..., 0], scales)
 
     box = Box()
     outer, (m, r), inner = box.indices(*before), box.indices(blocks, new), box.indices(*after)
     j, k = box.indices(*weights.shape[1:])
     pixels = x.reshape((*before, blocks, old, *after)), [*outer, m + j - neighbours, k, *inner]
     y = box.sum([*outer, m, r, *inner], pixels, (weights, [r, j, k]))
-    return (y * where(counts, 1 / where(counts, total, 1), 0)).reshape(
-        (*before, blocks * new, *after)
-    )
+    return (y * scales).reshape((*before, blocks * new, *after))
+
+
+def _doubled(x: Tensor, axis: int, weights: Tensor, scales: Tensor) -> Tensor:
+    """`_blended` as elementwise sums, since two pixels from three are too few for a GEMM's tile."""
+    have, padded = x.shape[axis], pad(x, [(int(n == axis),) * 2 for n in range(x.ndim)])
+    left, right = cut(padded, axis, 0, have), cut(padded, axis, 2, have + 2)
+    halves = [
+        (left * weights[r, 0] + x * weights[r, 1] + right * weights[r, 2]) * scales[:, r]
+        for r in range(2)
+    ]
+    return stack(halves, axis + 1).reshape((*x.shape[:axis], 2 * have, *x.shape[axis + 1 :]))
