@@ -128,3 +128,10 @@ def test_the_number_of_segments_is_found_when_not_compiling(device):
 )
 def test_refusals(mistake, message):
     assert_refused(mistake, message)
+
+
+def test_rows_so_wide_that_they_are_scattered_in_bands(device):
+    rng = np.random.default_rng(0)
+    ids, rows = rng.integers(-1, 6, 20, "int32"), rng.integers(99, size=(20, 1501), dtype="int32")
+    expected = [rows[ids == n].sum(0) for n in range(5)]
+    np.testing.assert_array_equal(ops.segment_sum(rows, ids, 5).numpy(), expected)
