@@ -225,7 +225,11 @@ def _bluestein(z: Sequence[Node], n: int) -> list[Node]:
     chirp, kernel = roots(np.arange(n, dtype=np.int64) ** 2, 2 * n), np.zeros(size, complex)
     kernel[np.arange(n)] = kernel[-np.arange(n)] = chirp.conj()
     spectrum = Fourier(-2).unpack(*[window(x, -2, size) for x in _times(z, chirp[:, None])])
-    convolved = Fourier(-2).unpack(*_times(spectrum, np.fft.fft(kernel)[:, None] / size)[::-1])[
-        ::-1
-    ]
+    convolved = _unscaled_inverse(*_times(spectrum, np.fft.fft(kernel)[:, None] / size))
     return _times([window(x, -2, n) for x in convolved], chirp[:, None])
+
+
+def _unscaled_inverse(real: Node, imaginary: Node) -> list[Node]:
+    """The inverse along axis -2: the forward transform, with the parts swapped before and after."""
+    imaginary, real = Fourier(-2).unpack(imaginary, real)
+    return [real, imaginary]

@@ -37,8 +37,9 @@ def _source(graph: Graph, position: int) -> int | None:
     """The number of the input that an output is made from by updates alone, if there is one."""
     output = graph.outputs[position]
     x: Node | None = output
-    while x and x.inputs and (x.size, x.dtype) == (output.size, output.dtype):
+    while x is not None and (x.size, x.dtype) == (output.size, output.dtype):
+        if not x.inputs:
+            return graph.inputs.index(x) if x in graph.inputs else None
         is_in_place = isinstance(x.op, Reshape | Identity | Elementwise)
         x = x.inputs[0] if is_in_place else updated_operand(x)
-    is_found = x in graph.inputs and x and (x.size, x.dtype) == (output.size, output.dtype)
-    return graph.inputs.index(x) if is_found else None
+    return None

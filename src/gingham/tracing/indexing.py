@@ -73,7 +73,7 @@ def _gathered(x: Tensor, entries: Sequence[Any], first: int, are_distinct: bool 
             at = (at + size).where(at < 0, at).call("min", size - 1).call("max", 0)
             terms.append(at * steps[axis])
         rows = sum(terms[1:], terms[0])
-        run = 1 if are_distinct or rows.size == 1 else 0
+        may_repeat = not are_distinct and rows.size != 1
         if spans:
             lengths, picks = [len(span) for span in spans.values()], len(rows.shape)
             parts = [
@@ -83,8 +83,10 @@ def _gathered(x: Tensor, entries: Sequence[Any], first: int, are_distinct: bool 
             shape = (*lengths[:first], *[1] * picks, *lengths[first:])
             rows = Reshape((*rows.shape, *[1] * len(lengths[first:])))(rows)
             rows = rows + Iota(shape, Affine.combine(parts))()
-            run = run or math.prod(rows.shape[first:])
-        return [Gather(run)(table, rows)]
+        if not may_repeat:
+            return [Gather(run=1)(table, rows)]
+        # Each place on the sliced axes before the indices has rows of its own.
+        return [Gather(run=math.prod(rows.shape[first:]) if spans else 0)(table, rows)]
 
     table = layout.reshape(x, (math.prod(x.shape[:count]), math.prod(x.shape[count:])))
     (picked,) = dispatch.build(gather, table, *indices.values())

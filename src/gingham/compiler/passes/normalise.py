@@ -33,6 +33,7 @@ from gingham.graph.node import Graph, Node, Type, copy_node
 from gingham.graph.sizes import Size, is_always_below, maximum, typical
 
 MOST_PHASES = 3  # on one axis: each is a kernel, but writes straight into the result
+LONG_STRIDE = 8  # dilations: past it, the dilation's few phases are taken before the stride's many
 MOST_PADDING = 16  # times the operand's size, past which guards are cheaper than a padded copy
 LEAST_SPARSITY = 4  # rows for each update, and columns, to repay widening only some rows
 Inputs = tuple[Node, ...]
@@ -142,8 +143,9 @@ def _of_windows(c: Contraction, inputs: Inputs, axis: int) -> Node:
         return _from_zero(c, inputs, axis)
     if dilation == 1 and stride > MOST_PHASES and not isinstance(c.extents[tap], Size):
         return _by_sub_pixels(c, inputs, axis, pivot, tap)
-    # In each phase of the taps, the dilation is one.
-    return _by_phases(c, inputs, axis, tap if 1 < dilation < stride // 8 else pivot)
+    if 1 < dilation < stride // LONG_STRIDE:
+        return _by_phases(c, inputs, axis, tap)  # in each of which the dilation is one
+    return _by_phases(c, inputs, axis, pivot)
 
 
 def _radix(coordinate: Affine, extents: Shape) -> list[tuple[int, int]] | None:

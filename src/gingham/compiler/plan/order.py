@@ -50,8 +50,9 @@ def order(tasks: Sequence[Task], replaces: Mapping[Node, Node]) -> list[Task]:
         needs[n].update(x for old in task.updates.values() for x in readers[old] if x < n)
         pairs = [(replaces[new], new) for new in task.writes if new in replaces]
         others = [readers[old] - {n} for old, new in pairs if task.may_overwrite(old, new)]
-        # Much may wait for an early task, and its copy is small.
-        waits.append(set().union(*[x for x in others if not task.is_early or max(x | {n}) == n]))
+        if task.is_early:  # much may wait for it, and a copy is small, so no later task delays it
+            others = [group for group in others if all(reader < n for reader in group)]
+        waits.append(set().union(*others))
 
     done: dict[int, None] = {}
     parked: dict[int, list[int]] = defaultdict(list)  # by the task that they wait for
