@@ -30,6 +30,7 @@ PREFETCHED_STEPS = 2  # of the jammed index
 ACCUMULATORS = 4  # vectors in flight, to hide the latency of an addition
 TRANSPOSED_ROWS = 4
 VECTORS_PER_MASK = 6
+SCATTER_GROUPS = 8  # among which a wide table's columns are shared
 
 
 class Vectorisation(NamedTuple):
@@ -123,11 +124,21 @@ def schedule(kernel: Kernel, machine: Machine) -> Scheduled:
     code, how = nest.builder(kernel), choose(kernel, machine)
     axes = how.axes(kernel)
     trip_cycles = how.cycles * math.prod(axis.step for axis in axes)
-    blocks = Blocks(axes, int(GROUP_CYCLES / trip_cycles))
+    blocks = Blocks(axes, max(int(GROUP_CYCLES / trip_cycles), _band(kernel, axes)))
     point, spans = Point(code, kernel, buffers(code), bundles=False), blocks.spans(code, code.group)
     emit(point, how, spans, _fronts(kernel, how, machine))
     kind = "terms" if how.is_by_terms(kernel) else "outputs"
     return Scheduled(code.finish(), blocks.count, blocks.trips * trip_cycles, f"{kind}, {how}")
+
+
+def _band(kernel: Kernel, axes: Sequence[Axis]) -> int:
+    """The vectors of a scatter's row that one work-group takes together.
+
+    Each band is a pass over all the rows, and a narrow one misses the cache at every row.
+    """
+    if not kernel.is_scatter or not axes or isinstance(axes[-1].extent, Size):
+        return 0
+    return axes[-1].trips // SCATTER_GROUPS
 
 
 @estimating()
@@ -158,19 +169,22 @@ def emit(
     kernel, steps = point.kernel, dict(how.lanes)
     serial = [Axis(i, n, steps.get(i, 1)) for i, n in enumerate(kernel.serial, kernel.rank)]
 
+    if kernel.is_scatter and _band(kernel, how.axes(kernel)) > 1:
+        return run_over(point, spans[:-1], lambda inner: _scatter(inner, serial, spans[-1:]))
+
     def body(inner: Point) -> None:
         for x in fronts:
             inner.prefetch_at(x.buffer, x.offset)
         (_scatter if kernel.is_scatter else _reduce)(inner, serial)
 
-    run_over(point, spans, body)
+    return run_over(point, spans, body)
 
 
-def _scatter(point: Point, serial: Sequence[Axis]) -> None:
+def _scatter(point: Point, serial: Sequence[Axis], band: Sequence[Span] = ()) -> None:
     if not serial:
-        return point.store()
+        return run_over(point, band, Point.store)
     with point.code.loop(0, serial[0].extent) as index:
-        return _scatter(point.inner({serial[0].number: index}), serial[1:])
+        return _scatter(point.inner({serial[0].number: index}), serial[1:], band)
 
 
 def _reduce(point: Point, serial: Sequence[Axis]) -> None:
