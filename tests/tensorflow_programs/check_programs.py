@@ -84,6 +84,64 @@ def test_a_function_outside_the_table_never_loses_a_gradient():
     assert float(tape.gradient(theirs, x)) == pytest.approx(np.pi**2 / 6 - 1.25)
 
 
+def test_what_tensorflow_computed_on_a_tape_is_differentiated_or_refused():
+    x, w = tf.constant([[1.0, 2.0]]), tf.Variable(2.0)
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        theirs = tf.math.lgamma(x)
+        with tape.stop_recording():
+            fixed = tf.math.digamma(x)
+        ours = fixed * x
+        with pytest.raises(TypeError, match=r"tf\.py_function .* lose the gradient"):
+            tf.py_function(tf.square, [w * 2], tf.float32)
+    digamma = np.diag([-np.euler_gamma, 1 - np.euler_gamma])
+    for jacobian in tape.jacobian, tape.batch_jacobian:
+        np.testing.assert_allclose(np.squeeze(jacobian(theirs, x)), digamma, atol=1e-5)
+    np.testing.assert_allclose(tape.gradient(ours, x), [digamma.diagonal()], atol=1e-5)
+    with pytest.raises(TypeError, match="gradient would be lost"):
+        tape.gradient([theirs, ours], x)
+    with tape:
+        tape.reset()
+    assert tape.gradient(theirs, x) is None
+
+
+def test_a_module_lists_its_variables_and_is_not_saved_without_them(tmp_path):
+    line = tf.Module()
+    line.slope, line.inner = tf.Variable(2.0), tf.Module()
+    line.inner.steps = [tf.Variable(0, trainable=False)]
+    assert [float(v) for v in line.variables] == [2, 0] and len(line.trainable_variables) == 1
+    with pytest.raises(TypeError, match="save_weights"):
+        tf.train.Checkpoint(model=line)
+    with pytest.raises(TypeError, match="cannot export"):
+        tf.saved_model.save(line, str(tmp_path))
+
+
+def test_a_pipeline_reads_a_variables_latest_value():
+    scale = tf.Variable(1.0)
+    products = tf.data.Dataset.from_tensor_slices([2.0]).map(
+        lambda x: (x * scale, scale * x, tf.multiply(x, scale), keras.ops.multiply(x, scale))
+    )
+    scale.assign(5.0)
+    assert list(products.as_numpy_iterator()) == [(10, 10, 10, 10)]
+
+
+def test_tf_function_converts_to_its_input_signature():
+    class Halver:
+        @tf.function(input_signature=[tf.TensorSpec([None], tf.float32)])
+        def half(self, x):
+            return x / 2
+
+    for found in Halver().half([1, 2]), Halver().half(x=np.array([1.0, 2.0])):
+        assert (found.dtype, found.tolist()) == (tf.float32, [0.5, 1])
+
+
+def test_an_attempt_to_compile_takes_nothing_from_an_iterator():
+    numbers = iter(tf.data.Dataset.range(3))
+    take = tf.function(lambda: next(numbers))
+    with pytest.warns(UncompiledWarning):
+        assert [int(take()), int(take())] == [0, 1]
+
+
 def test_a_function_outside_the_table_is_announced(monkeypatch):
     x = gingham.tensor([[3.0, 0.0], [0.0, 2.0]])
     with (

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.eager import record
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.framework.ops import EagerTensor
@@ -63,6 +64,7 @@ def install() -> None:
     Tensor.__tf_tensor__ = Variable.__tf_tensor__ = _to_tensorflow  # type: ignore[attr-defined]
     tf.register_tensor_conversion_function((list, tuple), _sequence_to_tensorflow, priority=0)
     op_callbacks.add_op_callback(_refuse_frozen_state)
+    OwnedIterator._next_internal = _refusing_in_time(OwnedIterator._next_internal)
     for name in ("watch", "gradient", "jacobian", "batch_jacobian"):
         setattr(tf.GradientTape, name, _refusing_ours(getattr(tf.GradientTape, name)))
     if not settings.tensorflow():
@@ -95,21 +97,29 @@ def _from_tensorflow(x: Any) -> Any:
     if (twin := getattr(x, WATCHED, None)) is not None:
         return twin
     if (active := trace.current()) and active.tapes and record.should_record_backprop([x]):
-        raise TypeError(
-            "TensorFlow computed this tensor from one that the tape watches, with a function that "
-            "Gingham does not have, so its gradient would be lost. Write that step with keras.ops."
-        )
+        raise lost_gradient()
     return np.asarray(x)
+
+
+def lost_gradient() -> TypeError:
+    return TypeError(
+        "TensorFlow computed this tensor from one that the tape watches, with a function that "
+        "Gingham does not have, so its gradient would be lost. Write that step with keras.ops."
+    )
 
 
 def _to_tensorflow(x: Any, dtype: Any = None, name: str | None = None) -> Any:
     """One of our tensors or variables as TensorFlow's, if the function that asks may have it."""
+    if isinstance(x, pipelines.Live) and pipelines.in_graph():
+        return tf.cast(x.read_in_graph(), dtype or x.cell.type.dtype.name)
     frames = list(_tensorflow_frames())
     caller = module_of(frames[-1].f_back) if frames and frames[-1].f_back else ""
     is_read = any(module.startswith(_READERS) for module in (*map(module_of, frames), caller))
     if pipelines.in_graph():
         with pipelines.at_once():
             value = x.numpy()
+    elif any(frame.f_code.co_name == "eager_py_func" for frame in frames):
+        value = _leaving(conversion.as_tensor(x), "tf.py_function")  # TensorFlow differentiates it
     elif is_read:
         value = x.numpy()
     else:
@@ -207,6 +217,17 @@ def _refuse_frozen_state(op_type: str, *_: Any, **__: Any) -> None:
             f"TensorFlow's {op_type} would run only once, while this function is compiled, and not "
             f"at each call. {way_out} keras.random and keras.Variable, or move it outside."
         )
+
+
+def _refusing_in_time(advance: Any) -> Any:
+    """An iterator's step, refused before it runs: afterwards an element would have been lost."""
+
+    @functools.wraps(advance)
+    def call(iterator: Any) -> Any:
+        _refuse_frozen_state("IteratorGetNext")
+        return advance(iterator)
+
+    return call
 
 
 def _name_failures(backend: ModuleType) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -35,7 +36,16 @@ def function(func: Python | None = None, *args: Any, **options: Any) -> Any:
         return lambda func: function(func, *args, **options)
     theirs = _their_function(func, *args, **options)
     is_theirs = str(getattr(func, "__module__", "")).startswith(_LIBRARIES)
-    return theirs if is_theirs and not hasattr(func, "layers") else Function(func, theirs)
+    if is_theirs and not hasattr(func, "layers"):
+        return theirs
+    return Function(func, theirs, args[0] if args else options.get("input_signature"))
+
+
+def _as_declared(argument: Any, spec: Any) -> Any:
+    """An argument as the tensor that its entry in an `input_signature` describes."""
+    if not isinstance(spec, tf.TensorSpec) or isinstance(argument, tf.Tensor):
+        return argument
+    return tf.convert_to_tensor(argument, spec.dtype)
 
 
 def compiled_or(python: Python, otherwise: Python) -> Python:
@@ -68,15 +78,19 @@ def compiled_or(python: Python, otherwise: Python) -> Python:
 class Function:
     """What `tf.function` returns."""
 
-    def __init__(self, python: Python, theirs: Any) -> None:
+    def __init__(self, python: Python, theirs: Any, specs: Sequence[Any] | None) -> None:
         functools.update_wrapper(self, python, updated=())
-        self.python_function, self._theirs = python, theirs
+        self.python_function, self._theirs, self._specs = python, theirs, specs
         self._ours = compiled_or(python, python)
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if pipelines.in_graph():
             return self._theirs(*args, **kwargs)
+        if self._specs:
+            bound = inspect.signature(self.python_function).bind(*args, **kwargs)
+            args = (*map(_as_declared, bound.args, self._specs), *bound.args[len(self._specs) :])
+            kwargs = bound.kwargs
         if trace.current() or any(map(is_foreign, trees.leaves((args, kwargs))[0])):
             return self.python_function(*args, **kwargs)
         return self._ours(*args, **kwargs)
@@ -90,7 +104,7 @@ class Function:
             python, theirs = (
                 f.__get__(instance, owner) for f in (self.python_function, self._theirs)
             )
-            methods.bound[self] = Function(python, theirs)
+            methods.bound[self] = Function(python, theirs, self._specs)
         return methods.bound[self]
 
     def __getattr__(self, name: str) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from keras.src.saving.keras_saveable import KerasSaveable
+from tensorflow.python.module import module
 
 from gingham.runtime import choice
 from gingham.support.callers import module_of
@@ -49,6 +50,7 @@ def install() -> None:
         return make_theirs(cls, *args, **kwargs) if ours is None else ours
 
     tf.Variable._variable_call = classmethod(make_variable)
+    module._is_variable = lambda x: isinstance(x, tf.Variable | Variable)  # what a tf.Module lists
     for name in (f"__{x}__" for x in _OPERATORS):
         setattr(tf.Tensor, name, _operator(getattr(tf.Tensor, name), getattr(Tensor, name)))
     shared = {"get_shape": lambda x: x.shape, "set_shape": _check}
@@ -60,6 +62,14 @@ def install() -> None:
     for kind, own in (Tensor, of_tensors), (Variable, of_variables):
         for name, member in (shared | own).items():
             setattr(kind, name, member)
+
+
+class ProgramVariable(Variable, pipelines.Live):
+    """What `tf.Variable` makes."""
+
+    @property
+    def value(self) -> Any:
+        return self.read_in_graph() if pipelines.in_graph() else super().value
 
 
 class Shape(tuple[int, ...]):
@@ -119,7 +129,9 @@ def _refusing_models(theirs: Callable[..., Any], message: str) -> Callable[..., 
 
     @functools.wraps(theirs)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, KerasSaveable | Variable) for x in (*args, *kwargs.values())):
+        given = trees.leaves((args, kwargs))[0]
+        given += [v for x in given if isinstance(x, tf.Module) for v in x.variables]
+        if any(isinstance(x, KerasSaveable | Variable) for x in given):
             raise TypeError(message)
         return theirs(*args, **kwargs)
 
@@ -131,9 +143,9 @@ def _is_program_calling() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame and module_of(frame).startswith(_PLUMBING):
         frame = frame.f_back
-    module = module_of(frame) if frame else ""
-    is_library = module.startswith(("tensorflow", "tensorboard", "keras.", "tf_keras"))
-    return not pipelines.in_graph() and (not is_library or module == "keras.src.legacy.backend")
+    caller = module_of(frame) if frame else ""
+    is_library = caller.startswith(("tensorflow", "tensorboard", "keras.", "tf_keras"))
+    return not pipelines.in_graph() and (not is_library or caller == "keras.src.legacy.backend")
 
 
 def _variable(
@@ -155,7 +167,7 @@ def _variable(
             return None
         start = convert_to_tensor(value, None if dtype is None else tf.as_dtype(dtype).name)
         # With an initializer, it can be made while Keras is only inferring shapes.
-        variable = Variable(
+        variable = ProgramVariable(
             lambda shape, dtype: start,
             shape=start.shape,
             dtype=start.dtype.name,

@@ -19,6 +19,7 @@ import numpy as np
 from keras.src.random.seed_generator import SeedGenerator, draw_seed
 
 from gingham.tracing import trace, trees
+from gingham.tracing.cell import Cell
 from gingham.tracing.conversion import TensorLike
 from gingham.tracing.tensor import Tensor
 
@@ -95,7 +96,20 @@ def _on_either(op: Function, home: str, name: str) -> Function:
     return call
 
 
+class Live:
+    """A variable that a pipeline reads anew for each element, as it would one of TensorFlow's."""
+
+    cell: Cell
+
+    def read_in_graph(self) -> Any:
+        cell = self.cell
+        value = tf.numpy_function(cell.numpy, [], cell.type.dtype.name)
+        return tf.ensure_shape(value, cell.type.shape)
+
+
 def _constant(x: Any) -> Any:
+    if isinstance(x, Live) and in_graph():
+        return x.read_in_graph()
     with at_once():
         value = x.numpy()
     return tf.constant(value)
