@@ -69,8 +69,14 @@ def layers(kind: str, x: Tensor, start: Any, weights: Sequence[Tensor], *options
             outputs.append(y)
             ends.append(end)
         x = torch.cat(outputs, 2) if is_bidirectional else outputs[0]
-    states = [torch.stack(parts) for parts in zip(*ends, strict=True)]
-    return x.transpose(0, 1) if is_batch_first else x, *states
+    return x.transpose(0, 1) if is_batch_first else x, *map(_stacked, zip(*ends, strict=True))
+
+
+def _stacked(states: Sequence[Tensor]) -> Tensor:
+    """`torch.stack`, with no op for one state. `detach_` would refuse an ordinary view of it."""
+    if len(states) > 1:
+        return torch.stack(tuple(states))
+    return torch.ops.aten._unsafe_view.default(states[0], (1, *states[0].shape))  # type: ignore[no-any-return]
 
 
 class _Layer(torch.autograd.Function):

@@ -1,8 +1,11 @@
 """When the queue runs, and what it compiles."""
 
 import gc
+import math
 import random
 import sys
+import threading
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import gingham
-from gingham.torch.device import programs, queue
+from gingham.torch.device import programs, queue, transfers
 
 D = "gingham"
 
@@ -161,3 +164,26 @@ def test_random_views_and_writes(seed):
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_random_views_and_writes_compiled(seed, device):
     assert_close(random_program(seed, D), random_program(seed, "cpu"), check_device=False)
+
+
+def test_an_op_that_was_seen_before_follows_the_default_dtype():
+    x = torch.arange(1, 4)
+    try:
+        for dtype in torch.float32, torch.float64, torch.float32:
+            torch.set_default_dtype(dtype)
+            for op in (lambda x: x / 7, torch.sqrt, lambda x: x * 0.1):
+                assert_close(op(x.to(D)).cpu(), op(x))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_host_op_waits_while_another_thread_records_a_definition(monkeypatch):
+    x, found = torch.tensor([3.0]).to(D), []
+    run = partial(transfers.run_on_host, torch.ops.aten.lgamma.default, x)
+    thread = threading.Thread(target=lambda: found.append(run().item()))
+    monkeypatch.setattr(transfers.execute, "permit_host_op", lambda *_: None)
+    with queue.lock, queue.recording():
+        thread.start()
+        thread.join(0.05)
+    thread.join()
+    assert found == [pytest.approx(math.log(2))]

@@ -298,3 +298,22 @@ def test_ctrl_c_waits_for_the_end_of_a_backward_pass():
     with pytest.raises(KeyboardInterrupt):
         y.sum().backward()
     assert x.grad.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("make", [torch.optim.SGD, torch.optim.Adam])
+def test_a_step_between_forward_and_backward_is_refused(make):
+    weight = torch.ones(3, device="gingham", requires_grad=True)
+    loss, weight.grad = (weight * weight).sum(), torch.ones(3, device="gingham")
+    make([weight], lr=0.5).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_last_state_of_a_recurrent_layer_is_a_tensor_of_its_own():
+    def run(layer, x):
+        y, (h, c) = layer(x)
+        (y.sum() + h.mul_(2).sum() + c.sum()).backward()
+        return [z.cpu() for z in (y, h.detach_(), c.detach_(), layer.weight_hh_l0.grad)]
+
+    layer, x = nn.LSTM(3, 4), torch.randn(5, 2, 3)
+    assert_close(run(copy.deepcopy(layer).to("gingham"), x.to("gingham")), run(layer, x))

@@ -48,7 +48,7 @@ _expanding: set[Hashable] = set()
 
 def submit(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Queue an op, and return its results, which have no contents yet."""
-    key: list[Any] = [operator]
+    key: list[Any] = [operator, torch.get_default_dtype()]  # that of `integers / 2`
     tensors: list[Any] = []
     scalars: list[Any] = []
     _describe(operator, operator.names, args, key, tensors, scalars)

@@ -75,6 +75,8 @@ def _kernels() -> Iterator[tuple[OpOverload, Callable[..., Any]]]:
         if op not in operators.OWN_KERNELS:
             if operators.out_arguments(op):
                 yield op, partial(operators.into_out, op)
+            elif op._schema.is_mutable and op.overloadpacket.__name__.startswith("_foreach_"):
+                yield op, partial(optimizers.overwrite_each, operators.operator_for(op))
             else:
                 yield op, partial(submit, operators.operator_for(op))
 

@@ -95,10 +95,11 @@ def set_storage(x: Tensor, storage: Any, *layout: Any) -> Tensor:
     buffer, dtype = buffer_of(x), buffers.stored_dtype(x.dtype)
     count, spare = divmod(buffer.type.nbytes, dtype.itemsize)
     # `torch.load` fills a storage with bytes, and only then says what they are.
-    if buffer.type.dtype == UINT8 != dtype and not spare and not _is_queued(buffer):
-        buffer.type = Type((count,), dtype)
-        if isinstance(buffer.storage, HostStorage):
-            buffer.storage = HostStorage(buffer.storage.array.view(dtype))
+    with queue.lock:
+        if buffer.type.dtype == UINT8 != dtype and not spare and not _is_queued(buffer):
+            buffer.type = Type((count,), dtype)
+            if isinstance(buffer.storage, HostStorage):
+                buffer.storage = HostStorage(buffer.storage.array.view(dtype))
     return x
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from gingham.torch.aten import table
+from gingham.torch.device.dispatch import Operator, submit
 from gingham.torch.device.operators import defines, operator_for, run
 
 aten = torch.ops.aten
@@ -30,6 +31,12 @@ _FOREACH = {
     "maximum": "List",
     **dict.fromkeys(["abs", "neg", "reciprocal", "sign", "sqrt"], "default"),
 }
+
+
+def overwrite_each(operator: Operator, targets: Tensors, /, *args: Any, **kwargs: Any) -> None:
+    """An in-place `foreach` op. Unlike others, it must itself tell autograd of its writes."""
+    submit(operator, targets, *args, **kwargs)
+    torch._C._increment_version(targets)
 
 
 def _for_each(op: OpOverload, writes: bool, *lists: Any, **options: Any) -> list[Tensor] | None:

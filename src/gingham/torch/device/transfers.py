@@ -98,8 +98,9 @@ def is_on_device(x: Any) -> bool:
 
 def run_on_host(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Run an op with PyTorch's own kernel for the cpu, as a host op."""
-    if queue.current.is_recording:
-        raise UnsupportedError
+    with queue.lock:  # or the recording could be another thread's
+        if queue.current.is_recording:
+            raise UnsupportedError
     name = str(op.overloadpacket)
     tensors = list(filter(is_on_device, pytree.tree_leaves((args, kwargs))))
     execute.permit_host_op(name, _device_of(tensors))
