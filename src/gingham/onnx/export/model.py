@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from gingham import settings
 from gingham.graph.control import all_nodes
 from gingham.graph.dtypes import Array
 from gingham.graph.node import Node
@@ -37,11 +38,21 @@ def save(
     """
     write = Writer(opset or USUAL_OPSET, [x.name for x in specs])
     try:
-        model = _model(probing.probe(function, specs), specs, write, name)
+        probes = probing.probe(function, specs)
+        model = _model(probes, specs, write, name)
     except ExportError as error:
         where = f" at {write.origin}" if write.origin else ""
         advice = " Or fix the size, with input_signature." * ("free size" in str(error))
         raise ExportError(f"{name} cannot be exported to ONNX{where}: {error}.{advice}") from error
+    # Only these show the bound of a slice such as `x[:, :512]`.
+    for length, outlier in probing.outliers(function, specs):
+        again = Writer(write.opset, [x.name for x in specs])
+        try:
+            model = _model([*probes, outlier], specs, again, name)
+        except ExportError:
+            _report_misfit(name, again.origin, length)
+        else:
+            write, probes = again, [*probes, outlier]
     read = _names_read(model.graph.node)
     weights = {k: x for k, x in write.initializers.items() if k in read}
     if sum(x.nbytes for x in weights.values()) > LARGEST_SINGLE_FILE:
@@ -49,6 +60,14 @@ def save(
     else:
         model.graph.initializer.extend(numpy_helper.from_array(x, k) for k, x in weights.items())
     files.write_whole(path, model.SerializeToString())
+
+
+def _report_misfit(name: str, origin: str, length: int) -> None:
+    settings.notify(
+        f"{name} follows another rule{f' at {origin}' * bool(origin)} when a free size is "
+        f"{length}, so the file may be wrong at such sizes. Check it there, or fix the size with "
+        "input_signature."
+    )
 
 
 def _model(

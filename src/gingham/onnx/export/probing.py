@@ -32,6 +32,7 @@ LENGTHS = (
 )
 FEWEST_PROBES, PROBES = 4, 8  # the fewest will do where only the batch is free
 MOST_TIED_TRIALS = 256
+SHORT, LONG = 23, 4480  # lengths on either side of the usual probes
 
 Axis: TypeAlias = tuple[int, int]  # which input, and which of its axes
 Function: TypeAlias = Callable[[list[Tensor]], Mapping[str, Tensor]]
@@ -107,6 +108,22 @@ def probe(function: Function, specs: Sequence[Spec]) -> list[Probe]:
     if len(found_apart := [x for x in apart if x]) < FEWEST_PROBES:
         raise ExportError(f"its free sizes depend on each other ({errors[-1]})") from errors[-1]
     return found_apart
+
+
+def outliers(function: Function, specs: Sequence[Spec]) -> Iterator[tuple[int, Probe]]:
+    """Lengths far from the usual probes' that the function takes, each with its trace."""
+    most_free = max([x.shape[1:].count(None) for x in specs], default=0)
+    # A small image shrinks to one pixel, which changes the ops and not their meaning.
+    for length in [SHORT] * (most_free == 1) + [LONG] * (most_free > 0):
+        shapes = [
+            tuple((length if a else 3) if n is None else n for a, n in enumerate(x.shape))
+            for x in specs
+        ]
+        try:
+            found = _traced(function, [*map(Type, shapes, [x.dtype for x in specs])])
+        except Exception:  # a layer may raise anything at a size that it does not take
+            continue
+        yield length, found
 
 
 def _groups(
