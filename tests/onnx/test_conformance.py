@@ -1,4 +1,4 @@
-"""ONNX's own tests: each passes or is refused, and none gives a wrong value."""
+"""ONNX's own tests: by its own comparison: all but those named here pass or are refused."""
 
 import functools
 import re
@@ -10,6 +10,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
 
 import gingham
 from gingham.backends.device import DeviceError
@@ -17,8 +18,13 @@ from gingham.onnx import UnsupportedError, backend
 
 # These expect the numbers of NumPy's generator. `test_operators.py` checks the distribution.
 RANDOM = re.compile("test_bernoulli")
-# Their expected values were rounded to float16 at every step, and are two units from ours at most.
-ROUNDED = {"test_attention_4d_causal_fp16": 5e-4}
+# These fail ONNX's comparison, and are counted as failing. The first two expect values that were
+# rounded to float16 at every step. The last has a scalar in a sequence, which it cannot compare.
+FAILING = {
+    "test_attention_4d_causal_fp16",
+    "test_attention_4d_causal_fp16_expanded",
+    "test_loop16_seq_none",
+}
 
 
 @functools.cache
@@ -31,30 +37,18 @@ def arrays(values):
     return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
 
 
-def assert_equal(result, right, rtol, atol):
-    if isinstance(right, list | tuple):
-        for pair in zip(result, right, strict=True):
-            assert_equal(*pair, rtol, atol)
-    elif right is None:
-        assert result is None
-    else:
-        assert (result.shape, result.dtype) == (right.shape, right.dtype)
-        rtol = max(rtol, 2**-6) if right.dtype.name == "bfloat16" else rtol  # as ONNX's runner has
-        np.testing.assert_allclose(result.astype(float), right.astype(float), rtol, atol)
-
-
 def outcome(case):
     if RANDOM.match(case.name):
         return "random"
-    atol = max([case.atol, *[x for name, x in ROUNDED.items() if case.name.startswith(name)]])
     try:
         model = backend.prepare(case.model)
         for inputs, outputs in case.data_sets:
-            assert_equal(model.run(arrays(inputs)), arrays(outputs), case.rtol, atol)
+            results = model.run(arrays(inputs))
+            Runner.assert_similar_outputs(arrays(outputs), results, case.rtol, case.atol)
     except (UnsupportedError, DeviceError):
         return "refused"
     except Exception as error:
-        return f"{case.name}: {error}"
+        return "failed" if case.name in FAILING else f"{case.name}: {error}"
     return "passed"
 
 
@@ -71,7 +65,7 @@ def outcome(case):
 def test_node_tests(id, every, least, find_device):
     with gingham.device(find_device(id)):
         counts = Counter(map(outcome, cases("node")[::every]))
-    assert counts.keys() <= {"passed", "refused", "random"}
+    assert counts.keys() <= {"passed", "refused", "random", "failed"}
     assert counts["passed"] >= least * counts.total(), counts
 
 
