@@ -8,6 +8,7 @@ changes. That child's main module is the device's own.
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -45,7 +46,8 @@ def verdict(device: DrivenDevice, offered: Sequence[Feature]) -> Verdict:
             return Verdict(problem="its trial has lately hung or crashed")
         words = [repr(device.identity), json.dumps([*map(_encoded, offered)])]
         untuned = {"GINGHAM_TUNE": None}  # or the user's budget would pass for a hang
-        with progress.showing(lambda: f"trying {_name(offered[0])} on {device.id}"):
+        what, start = f"trying {_name(offered[0])} on {device.id}", time.monotonic()
+        with progress.showing(lambda: f"{what}, for {time.monotonic() - start:.0f} s so far"):
             reports, failure = child.run(type(device).__module__, words, LONGEST, untuned, PATIENCE)
         if not reports:
             hangs.note(key)
