@@ -261,7 +261,7 @@ CASES = [
         ORT + "QLinearAveragePool",
         octets(1, 2, 5, 5),
         *QUANTIZED,
-        f4(0.031),
+        f4(0.0313),  # so that no mean lies halfway between two codes
         u1(100),
         kernel_shape=[3, 3],
         pads=[1] * 4,
@@ -297,6 +297,11 @@ CASES = [
 def test_beside_onnx_runtime(op, inputs, options, device):
     model, feed = one_node(op, inputs, **options)
     assert_agrees(model, feed, tolerance=2e-5)
+
+
+def test_a_slice_backwards_to_the_largest_integer():
+    bounds = np.int64([[-2], [2**63 - 1], [0], [-1]])
+    assert_agrees(*one_node("Slice", [floats(5), *bounds], constants=(1, 2, 3, 4)))
 
 
 def test_a_quantized_lstm():

@@ -82,6 +82,33 @@ def test_a_bound_output_stays_on_the_device(opencl):
     assert target.tolist() == [8, 16]
 
 
+def test_an_ort_value_shares_nothing_with_the_model_or_a_feed():
+    text = "g (float[2] x) => (a, b, c) { a = Identity(x) b = Shape(x) c = Identity(w) }"
+    session, x = InferenceSession(parsed(text, w=np.float32([1, 2]))), np.float32([3, 4])
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    for name in "abc":
+        binding.bind_output(name)
+    session.run_with_iobinding(binding)
+    runs = binding.get_outputs(), session.run_with_ort_values(None, {"x": ort.OrtValue(x)})
+    x[...] = 0
+    for same, shape, weight in runs:
+        assert same.numpy().tolist() == [3, 4]
+        shape.update_inplace(np.int64([9]))
+        weight.update_inplace(np.float32([9, 9]))
+    assert [y.tolist() for y in session.run(["b", "c"], {"x": x})] == [[2], [1, 2]]
+    target = ort.OrtValue.ortvalue_from_shape_and_type([2], np.float32)
+    binding.bind_ortvalue_output("c", target)
+    session.run_with_iobinding(binding)
+    assert target.numpy().tolist() == [1, 2]
+
+
+def test_options_that_are_not_met_are_reported_once(capsys):
+    for _ in range(2):
+        InferenceSession(dense(), ort.SessionOptions(intra_op_num_threads=1025))
+    assert capsys.readouterr().err.count("Set GINGHAM_THREADS=1025") == 1
+
+
 def test_providers(monkeypatch, capsys):
     monkeypatch.delenv("GINGHAM_DEVICE", raising=False)
     absent = "CUDAExecutionProvider", {"device_id": 99}
@@ -165,6 +192,29 @@ def test_all_that_is_lacking_is_named_on_loading():
         InferenceSession(one_node("Relu", [floats(1)], opset=99)[0])
 
 
+def test_options_that_are_lacking_are_named_on_loading():
+    model = parsed("""g (float[2] x) => (a, b, c, d, e, f) {
+        a = RoiAlign<mode = "max">(x, x, x)
+        b = Dropout(x, , yes)
+        c = com.microsoft.MultiHeadAttention<num_heads = 1>(x)
+        d = com.microsoft.RotaryEmbedding<scale = 2.0>(x, x, x, x)
+        e = com.microsoft.MatMulNBits<K = 2, N = 2, block_size = 16, bits = 3>(x, x, x)
+        f, mean = BatchNormalization(x, x, x, x, x)
+    }""", opset=13, yes=np.array(True))  # fmt: skip
+    with pytest.raises(UnsupportedError) as refusal:
+        InferenceSession(model)
+    parts = (
+        "max mode",
+        "sampling_ratio",
+        "Dropout",
+        "packed inputs",
+        "a scale",
+        "3 bits",
+        "opset 14",
+    )
+    assert [part for part in parts if part not in str(refusal.value)] == []
+
+
 def test_names_stay_text(every_device):
     model, name = dense(), '*/ "); \n\x1b[2J{0}%s\\ 名 \0'
     model.graph.node[0].name = model.graph.node[0].output[0] = model.graph.output[0].name = name
@@ -218,6 +268,7 @@ def test_side_files(with_side_file):
         ({"location": "..\\outside"}, "outside the model's folder"),
         ({"location": "{folder}/outside"}, "outside the model's folder"),
         ({"location": "missing"}, "is not in"),
+        ({"location": "long" * 100}, "is not in"),
         ({"offset": 8}, "cut short"),
         ({"offset": -8}, "cut short"),
         ({"offset": "far"}, "does not hold"),
@@ -240,6 +291,9 @@ def test_links_are_followed_only_as_far_as_the_model(with_side_file, tmp_path):
     (path.parent / "link").symlink_to(tmp_path / "outside")
     with pytest.raises(ModelError, match="outside the model's folder"):
         InferenceSession(with_side_file(location="link"))
+    (path.parent / "loop").symlink_to(path.parent / "loop")
+    with pytest.raises(ModelError, match="is not in"):
+        InferenceSession(with_side_file(location="loop"))
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import optree
 from onnx import TensorProto, helper
 
+from gingham.backends.device import HostStorage
 from gingham.graph.dtypes import Array
-from gingham.onnx.values import Value
+from gingham.onnx.values import Value, is_known
 from gingham.tracing.conversion import borrow
 from gingham.tracing.tensor import Tensor
 
@@ -18,6 +21,23 @@ def to_host(value: Value) -> Any:
     return optree.tree_map(lambda x: x.numpy() if isinstance(x, Tensor) else x.copy(), value)
 
 
+def detached(value: Value, feeds: Iterable[Any]) -> Value:
+    """The output, with a copy of each part that is the model's own array, or one that was fed."""
+    given: Any = [x.value if isinstance(x, OrtValue) else x for x in feeds]
+    arrays: list[Array] = [*filter(is_known, optree.tree_leaves(given))]
+
+    def own(x: Any) -> Any:
+        if is_known(x):
+            return x.copy()
+        storage = x.storage
+        is_fed = isinstance(storage, HostStorage) and any(
+            np.may_share_memory(storage.array, array) for array in arrays
+        )
+        return borrow(x.numpy()) if is_fed else x
+
+    return optree.tree_map(own, value)
+
+
 class OrtValue:
     """A value that may be on a device. It goes to the session's when it is first fed."""
 
@@ -25,9 +45,20 @@ class OrtValue:
         self.value = value
 
     @staticmethod
-    def ortvalue_from_numpy(array: Array, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
+    def ortvalue_from_numpy(
+        numpy_obj: Array, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
         """For "cpu" it shares the array's memory, and otherwise it is a copy."""
-        return OrtValue(array if device_type == "cpu" else borrow(array.copy()))
+        return OrtValue(numpy_obj if device_type == "cpu" else borrow(numpy_obj.copy()))
+
+    @staticmethod
+    def ortvalue_from_shape_and_type(
+        shape: Iterable[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        """Zeros, to be bound as an output. The type is NumPy's, or ONNX's number for it."""
+        if isinstance(element_type, int):
+            element_type = helper.tensor_dtype_to_np_dtype(element_type)
+        return OrtValue.ortvalue_from_numpy(np.zeros((*shape,), element_type), device_type)
 
     def numpy(self) -> Any:
         return to_host(self.value)
@@ -64,8 +95,8 @@ class IOBinding:
         self.outputs: dict[str, OrtValue | None] = {}  # None if each run is to make a new one
         self.results: list[OrtValue] = []
 
-    def bind_cpu_input(self, name: str, array: Array) -> None:
-        self.inputs[name] = array
+    def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        self.inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self.inputs[name] = ortvalue

@@ -20,7 +20,7 @@ from gingham.graph.dtypes import Array
 from gingham.onnx import evaluation, functions, patterns, signature
 from gingham.onnx.errors import ModelError, UnsupportedError
 from gingham.onnx.graphs import NOTHING, Id, NotKnown, Operator, Step, Subgraph, needed
-from gingham.onnx.operators import narrow, table
+from gingham.onnx.operators import limits, narrow, table
 from gingham.onnx.values import dtype_of, is_narrow
 from gingham.onnx.weights import Weights
 
@@ -166,8 +166,10 @@ class Reader:
             attributes["outputs"] = max([n + 1 for n, y in enumerate(outputs) if y], default=0)
         name = node.name if isinstance(node.name, str) else ""  # bytes, if it is not UTF-8
         step = Step(node.op_type, name, operator, tuple(inputs), tuple(outputs), attributes)
-        self._lacking.update(table.check(step), self._narrow.follow(step))
         known = [self._fixed(x) for x in inputs]
+        self._lacking.update(
+            table.check(step), self._narrow.follow(step), limits.lacking(step, known)
+        )
         is_constant = all(y is not None or x == NOTHING for x, y in zip(inputs, known, strict=True))
         # Quantized weights are left for `patterns` to join to their product.
         if node.op_type == "DequantizeLinear" and known[0] is not None and known[0].ndim > 1:

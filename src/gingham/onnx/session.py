@@ -13,8 +13,8 @@ from onnx import ModelProto
 from gingham.backends.device import Device
 from gingham.onnx import parsing, reading
 from gingham.onnx import providers as devices
-from gingham.onnx.binding import IOBinding, OrtValue, to_host
-from gingham.onnx.options import RunOptions, SessionOptions
+from gingham.onnx.binding import IOBinding, OrtValue, detached, to_host
+from gingham.onnx.options import RunOptions, SessionOptions, report_unmet
 from gingham.onnx.signature import NodeArg, describe
 from gingham.onnx.stages import Runner
 from gingham.onnx.values import Value
@@ -77,6 +77,7 @@ class InferenceSession:
         )
         self._options, self._runner = sess_options or SessionOptions(), Runner()
         self.set_providers(providers, provider_options)
+        report_unmet(self._options)
 
     def run(
         self,
@@ -94,7 +95,8 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """As `run`, but the outputs stay on the device, and can be fed to the next run."""
-        return [*map(OrtValue, self._run(output_names, input_dict_ort_values))]
+        results = self._run(output_names, input_dict_ort_values)
+        return [*map(OrtValue, detached(results, input_dict_ort_values.values()))]
 
     def io_binding(self) -> IOBinding:
         """An empty binding, for `run_with_iobinding`."""
@@ -105,6 +107,7 @@ class InferenceSession:
     ) -> None:
         """Runs the model on the binding's inputs, and leaves the outputs in it."""
         results = self._run(list(iobinding.outputs), iobinding.inputs)
+        results = detached(results, iobinding.inputs.values())
         iobinding.results = [y or OrtValue(None) for y in iobinding.outputs.values()]
         for target, result in zip(iobinding.results, results, strict=False):
             target.assign(result)

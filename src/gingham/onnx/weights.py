@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -79,10 +80,11 @@ class Weights:
         folders = self._model.parent.resolve(), self._model.resolve().parent
         written = Path(location.replace("\\", "/"))
         climbs = bool(written.anchor) or ".." in written.parts
-        path = folders[0] if climbs else (folders[0] / written).resolve()
+        # `Path.resolve` raises on a loop of links before Python 3.13.
+        path = folders[0] if climbs else Path(os.path.realpath(folders[0] / written))
         if climbs or not (path.is_relative_to(folders[0]) or path.parent == folders[1]):
             raise ModelError(f"The side file {location!r} lies outside the model's folder.")
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113 (`is_file` raises on too long a name)
             raise ModelError(f"The side file {location!r} is not in {folders[0]}. Copy it there.")
         return path
 

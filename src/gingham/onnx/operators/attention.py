@@ -245,12 +245,10 @@ def rotary_embedding_of_ort(
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
+    scale: float = 1.0,  # `limits.py` refuses other values of these two
     is_packed_batching: int = 0,
     context: Context,
 ) -> Tensor:
-    if is_packed_batching or scale != 1:
-        raise UnsupportedError("RotaryEmbedding with is_packed_batching or a scale")
     if places.ndim < 2:  # only the first position is given
         places = places.reshape(1, 1) + positions((1, x.shape[-2]), 1)
     heads = num_heads or x.shape[-1] // (2 * cos.shape[1])
@@ -354,8 +352,7 @@ def multi_head_attention(
     unidirectional: int = 0,
     mask_filter_value: float = -10000.0,
 ) -> tuple[Tensor, ...]:
-    if k is None or v is None:
-        raise UnsupportedError("MultiHeadAttention with packed inputs")
+    assert k is not None and v is not None  # `limits.py` refuses packed inputs
     if offsets is not None:
         of_q, of_k, of_v = ops.split(offsets, [q.shape[2], 2 * q.shape[2]])
         q, k, v = (q + of_q, k + of_k, v + of_v) if k.ndim == 3 else (q + of_q, k, v)

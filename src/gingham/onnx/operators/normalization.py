@@ -9,7 +9,6 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from gingham import ops
 from gingham.graph import dtypes
-from gingham.onnx.errors import UnsupportedError
 from gingham.onnx.graphs import Context
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.reductions import log_sum_exp
@@ -82,11 +81,9 @@ def batch_normalization(
     momentum: float = 0.9,
     training_mode: int = 0,
     spatial: int = 1,  # otherwise the parameters have more axes, and broadcast as well
-    is_test: int = 1,
+    is_test: int = 1,  # `limits.py` refuses 0
 ) -> tuple[Tensor, ...]:
     wide, running = widened(x), []
-    if not is_test:
-        raise UnsupportedError("the training mode of opset 6")
     if training_mode:
         now = ops.nn.moments(wide, [0, *range(2, x.ndim)])
         pairs = zip((mean, variance), now, strict=True)

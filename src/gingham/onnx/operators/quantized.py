@@ -399,8 +399,6 @@ def quantized_concatenate(scale: Tensor, zero: Tensor, *triples: Tensor, axis: i
 
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
     """Bytes as unsigned numbers of `bits` each along the last axis, the low bits first."""
-    if bits not in (2, 4, 8):
-        raise UnsupportedError(f"weights of {bits} bits")
     return packed if bits == 8 else quantized.unpack_bits(packed, bits)
 
 

@@ -73,8 +73,8 @@ def dropout(
     training_mode: Array | None = None,
     *,
     seed: int = 0,
-    is_test: int = 1,
+    is_test: int = 1,  # `limits.py` refuses 0
 ) -> tuple[Value, Array]:
-    if not is_test or (training_mode is not None and training_mode.item()):
+    if training_mode is not None and training_mode.item():  # a feed, which loading cannot see
         raise UnsupportedError("Dropout's training mode")
     return x, np.broadcast_to(True, x.shape)

@@ -14,7 +14,6 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from gingham import ops
 from gingham.graph import dtypes
 from gingham.graph.dtypes import Array
-from gingham.onnx.errors import UnsupportedError
 from gingham.onnx.graphs import Context
 from gingham.onnx.operators.convolution import channels_first, channels_last
 from gingham.onnx.operators.indexing import checked
@@ -243,12 +242,10 @@ def roi_align(
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-    mode: str = "avg",
+    mode: str = "avg",  # `limits.py` refuses the other, and a `sampling_ratio` of 0
     coordinate_transformation_mode: str = "half_pixel",
     context: Context,
 ) -> Tensor:
-    if mode != "avg" or sampling_ratio < 1:
-        raise UnsupportedError("RoiAlign's max mode and its adaptive sampling")
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
     shift = one_of("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
     left, top, right, bottom = (

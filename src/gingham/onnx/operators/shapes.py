@@ -162,6 +162,11 @@ def sliced(
     for axis, start, end, step in zip(
         along, integers(starts), integers(ends), strides, strict=True
     ):
+        if step < 0 and end in (
+            2**31 - 1,
+            2**63 - 1,
+        ):  # ONNX Runtime's "to the end"
+            end = -x.shape[axis] - 1
         # Going backwards from before the first element, Python takes nothing and ONNX that one.
         key[axis] = slice(max(start, -x.shape[axis]), end, step)
     return x[tuple(key)]
