@@ -52,7 +52,7 @@ class HostStorage(Storage):
         """Uninitialised storage, aligned to a cache line so that no vector load straddles two."""
         size = math.prod(result.shape) * result.dtype.itemsize
         raw = np.empty(size + CACHE_LINE, np.uint8)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(raw))  # quicker than `raw.ctypes`
+        address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # `raw.ctypes` is slow
         skip = -address % CACHE_LINE
         storage = HostStorage(np.ndarray(result.shape, result.dtype, raw, skip))
         storage.address = address + skip

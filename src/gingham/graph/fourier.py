@@ -37,7 +37,7 @@ LONGEST_DENSE, LONGEST_DENSE_PRIME = 32, 128  # transforms that are done as matr
 def roots(powers: Array, order: int) -> Array:
     """`exp(-2 pi i * powers / order)` in complex128, and exact where that is 1, -1, i or -i."""
     values = np.exp(-2j * np.pi * (powers % order / order))
-    return np.where(4 * powers % order == 0, values.round(), values)
+    return np.asarray(np.where(4 * powers % order == 0, values.round(), values))
 
 
 def rough_part(n: int) -> int:

@@ -136,7 +136,7 @@ class _Machine:
                 case ir.Pack(result, source):
                     data, is_tainted = self._whole(source)
                     words = np.ascontiguousarray(data).view(UINT32)
-                    taints = is_tainted.reshape(*words.shape, -1).any(2)
+                    taints = np.asarray(is_tainted.reshape(*words.shape, -1).any(2))
                     self._values[result.number] = _Lanes(words, taints)
                 case ir.Exchange(result, value, distance):
                     _require_all(active, self._subgroup_size, "subgroup", x)

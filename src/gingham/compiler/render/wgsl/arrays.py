@@ -41,7 +41,7 @@ def declared(array: Array, space: str, uses: Uses) -> list[str]:
     if VECTOR not in loads:
         loads[VECTOR] = _vector(dtype, [f"load1_{name}(i + {n})" for n in range(VECTOR)])
         stores[VECTOR] = " ".join(f"store1_{name}(i + {n}, x[{n}]);" for n in range(VECTOR))
-        uses = Uses(*[widths and widths | {1} for widths in (uses.loads, uses.stores)])
+        uses = Uses(uses.loads and uses.loads | {1}, uses.stores and uses.stores | {1})
     return [
         f"var<{space}> {name}: array<{element}{f', {length}' if length else ''}>;",
         *[

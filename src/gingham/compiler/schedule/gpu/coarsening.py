@@ -87,7 +87,8 @@ def shared_out(
             )
             pairs = zip([Value(code, numbers[n]) for n in terms], nothing, strict=True)
             each.append([x.where(code.add(Within(*guard)), y) if guard else x for x, y in pairs])
-        joined = tuple(x.number for x in reduce(MONOIDS[op].combine, each))
+        combined: Sequence[Value] = reduce(MONOIDS[op].combine, each)
+        joined = tuple(x.number for x in combined)
         totals |= {
             n: code.number(Reduce(op, joined, kernel.code[n].dtype, k)) for k, n in parts.items()
         }

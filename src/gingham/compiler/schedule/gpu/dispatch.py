@@ -49,8 +49,9 @@ def choose(kernel: AnyKernel, limits: Limits) -> Schedule:
         assert isinstance(kernel, GpuRoutine)
         return kernel.choose(limits)
     if isinstance(kernel, StagedKernel):
-        in_registers = registers.fits(kernel, limits) or not rows.fits(kernel, limits)
-        return (registers if in_registers else rows).choose(kernel, limits)
+        if registers.fits(kernel, limits) or not rows.fits(kernel, limits):
+            return registers.choose(kernel, limits)
+        return rows.choose(kernel, limits)
     if kernel.is_scatter:
         return scatter.choose(kernel, limits)
     if kernel.gemm:
