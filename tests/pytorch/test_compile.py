@@ -350,7 +350,7 @@ def test_an_op_that_we_lack_is_in_the_record():
     [
         (lambda x: x[x > 0].exp().sum() + x, "aten.index"),
         (lambda x: x.cos() * (x > 0).sum().item(), "aten._local_scalar_dense"),
-        (lambda x: torch.fft.rfft(x * 2).cos().abs() + 1, "aten.cos"),
+        (lambda x: torch.fft.rfft(x / 4).cos().abs() + 1, "aten.cos"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [x * 2]) + 1, "cond"),
         (lambda x: torch.linalg.inv(x.view(2, 2) * 2).flatten(), "aten._linalg_check_errors"),
     ],

@@ -40,20 +40,30 @@ def lower(
 ) -> Plan:
     """The graph's plan. `prepare` runs the graph passes on it, and on each body inside it."""
 
-    def steps(graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> list[Step]:
+    def steps(
+        graph: Graph,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        is_outermost: bool = False,
+    ) -> list[Step]:
         graph, inputs = _with_distinct_inputs(graph, inputs)
-        return _steps(prepare(graph, target), inputs, outputs, target, steps)
+        return _steps(prepare(graph, target), inputs, outputs, target, steps, is_outermost)
 
     inputs = tuple(Buffer(x.type) for x in graph.inputs)
     outputs = tuple(
         inputs[donations[n]] if n in donations else Buffer(y.type)
         for n, y in enumerate(graph.outputs)
     )
-    return Plan(inputs, outputs, steps(graph, inputs, outputs))
+    return Plan(inputs, outputs, steps(graph, inputs, outputs, is_outermost=True))
 
 
 def _steps(
-    graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer], target: Target, body: Lower
+    graph: Graph,
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+    target: Target,
+    body: Lower,
+    is_outermost: bool,
 ) -> list[Step]:
     given = dict(zip(graph.inputs, inputs, strict=True))
     graph, wanted = _with_own_outputs(graph, given, outputs)
@@ -64,7 +74,7 @@ def _steps(
     singles = single_tasks(graph, target.most_buffers, repeats_bits=target.repeats_bits)
     tasks = order(fuse(readers_first(singles, kept), graph.outputs, target.most_buffers), replaces)
     _refuse_huge_tensors(graph, tasks)
-    buffers = assign_buffers(tasks, given, wanted, replaces)
+    buffers = assign_buffers(tasks, given, wanted, replaces, is_outermost)
     steps: list[Step] = []
     for task in tasks:
         steps += _launches(task, buffers) if task.kernel else _call(task, buffers, body)

@@ -15,8 +15,14 @@ from itertools import pairwise
 
 from gingham.compiler.kernel.fusion import Task
 from gingham.compiler.plan.steps import Buffer
+from gingham.graph.calls import Result
+from gingham.graph.control import Scan, While, bodies
+from gingham.graph.movement import Reshape, Scatter
 from gingham.graph.node import Constant, Node
+from gingham.graph.sizes import typical
 
+COPIES = 16  # of a variable, that a loop must outlast to be given one
+GUESSED_PASSES = 64  # of a loop of unknown length
 BEFORE = -1  # the time at which inputs are written
 
 
@@ -33,6 +39,7 @@ def assign_buffers(
     given: Mapping[Node, Buffer],
     wanted: Mapping[Node, Buffer],
     replaces: Mapping[Node, Node],
+    is_outermost: bool,
 ) -> dict[Node, Buffer]:
     """A buffer for each value. `replaces` maps outputs to the inputs whose buffers they want.
 
@@ -46,10 +53,16 @@ def assign_buffers(
         elif node not in replaces:
             group.buffer = given.get(node) or wanted.get(node)
 
+    # Ctrl-C can abandon a step only until a variable is written, so a long loop works on a copy.
+    variables = {given[x] for x in replaces.values() if is_outermost}
+    slow = {x for task in tasks if not task.kernel for x in task.writes if _is_slow(task.node, x)}
+
     def join(old: Node, new: Node) -> bool:
         a, b = groups[old], groups[new]
         nodes = sorted([*a.nodes, *b.nodes], key=lives.span)
         if a is b or (a.buffer and b.buffer) or not all(map(lives.precedes, pairwise(nodes))):
+            return False
+        if (a.buffer or b.buffer) in variables and not slow.isdisjoint(nodes):
             return False
         a.nodes, a.buffer = nodes, a.buffer or b.buffer
         groups.update(dict.fromkeys(b.nodes, a))
@@ -64,6 +77,20 @@ def assign_buffers(
     for node, group in groups.items():
         group.buffer = group.buffer or Buffer(node.type)
     return {node: group.buffer for node, group in groups.items() if group.buffer}
+
+
+def _is_slow(call: Node, result: Node) -> bool:
+    """Whether a loop or branch takes much longer than a copy of this result."""
+    return bool(bodies(call)) and _work(call) > COPIES * typical(result.size)
+
+
+def _work(node: Node) -> int:
+    """The elements that a node computes, in all of its passes."""
+    inner = [sum(map(_work, body.nodes)) for body in bodies(node)]
+    passes = typical(node.op.length) if isinstance(node.op, Scan) else 1
+    passes = GUESSED_PASSES if isinstance(node.op, While) else passes
+    is_in_place = isinstance(node.op, Scatter | Reshape | Result)
+    return passes * max(inner) if inner else 0 if is_in_place else typical(node.size)
 
 
 class _Lives:
