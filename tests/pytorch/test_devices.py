@@ -58,7 +58,7 @@ def test_activations_stay_on_the_device_and_go_with_the_graph(opencl, monkeypatc
 
     def watched(*arguments):
         outputs, saved = forward(*arguments)
-        activations.append(weakref.ref(saved[0]))
+        activations.append(weakref.ref(saved.storages[0]))
         return outputs, saved
 
     monkeypatch.setattr(Specialisation, "forward", watched)

@@ -65,7 +65,7 @@ def _all_steps_at_once(loop: Scan) -> Callable[..., Sequence[Node]]:
 
 def _is_worth_batching(loop: Scan, batch: Graph) -> bool:
     """Whether `batch` is to be preferred to the loop that it equals, on the current device."""
-    largest = max((x.size for x in all_nodes(batch)), default=0)
+    largest = max((x.size for x in (*batch.nodes, *all_nodes(batch))), default=0)
     if largest > max(LARGEST_BATCHED_TEMPORARY, *[x.size for x in (*batch.inputs, *batch.outputs)]):
         return False
     if not choice.place().shares_host_memory:

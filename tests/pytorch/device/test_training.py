@@ -291,7 +291,9 @@ def test_a_steady_step_moves_only_its_batch_and_its_loss(strict):
     assert (record.bytes_in, record.bytes_out, record.compiles) == (x.nbytes, 4, 0)
 
 
-def test_ctrl_c_waits_for_the_end_of_a_backward_pass():
+def test_ctrl_c_waits_for_the_end_of_a_backward_pass(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background run ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     x = torch.ones(2, device="gingham", requires_grad=True)
     y = x * 3
     y.register_hook(lambda _: signal.raise_signal(signal.SIGINT))
