@@ -198,6 +198,7 @@ def test_a_rank_that_cannot_compile_ends_the_job_though_the_error_is_caught(mpie
     assert done.returncode and "rank 1 of 2 failed" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_from_its_last_checkpoint(mpiexec, tmp_path):
     source = """
         model, (x, y, _) = cases.make(cases.masked)

@@ -81,6 +81,7 @@ def test_every_family_that_the_tuner_may_try_is_right(gpu, name):
         assert trial.accepts(bench.results(trial, candidate)), candidate
 
 
+@pytest.mark.slow
 def test_a_tuned_program_is_right_and_its_winner_is_used_again(gpu, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("GINGHAM_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("GINGHAM_DEBUG", "kernels")

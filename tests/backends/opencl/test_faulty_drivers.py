@@ -80,9 +80,10 @@ def test_a_broken_driver_is_named_and_the_others_still_work(faulty, fault, pream
     assert re.search(reason, listing)
 
 
+@SLOW
 @pytest.mark.parametrize(
     ("fault", "name"),
-    [("hang-at-load", "libfaulty"), pytest.param("hang-at-queue", "Faulty", marks=SLOW)],
+    [("hang-at-load", "libfaulty"), ("hang-at-queue", "Faulty")],
 )
 def test_a_driver_that_hangs_is_waited_for_once(faulty, fault, name):
     source = f"{LISTING}with gingham.device('opencl:0'): {SUM}"
@@ -107,7 +108,8 @@ def test_a_pocl_older_than_the_processor_is_left_alone_and_the_user_is_told(tmp_
     assert ("PoCL is older than this processor: update it" in listing) == is_old
 
 
-@pytest.mark.parametrize("fault", ["crash", pytest.param("hang", marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("fault", ["crash", "hang"])
 def test_one_faulty_device_does_not_hide_its_twin(faulty, fault):
     source = LISTING if fault == "hang" else LISTING.replace("= 3", "= 30")
     for _ in range(2):  # the second time, a hang is only remembered
@@ -308,6 +310,7 @@ with gingham.device("opencl:0"):
     script(source, faulty())
 
 
+@SLOW
 def test_programs_are_kept_on_disk_for_each_driver_version(faulty):
     def builds(fault=""):
         script(f"with gingham.device('opencl:0'): {SUM}", faulty(fault))
@@ -374,8 +377,8 @@ choice.find("opencl:0")
 @pytest.mark.parametrize(
     ("fault", "preamble", "patience", "reason"),
     [
-        pytest.param("", WRONG_TANH, 10, r"Faulty 1.0\) gives wrong results", marks=SLOW),
-        ("hang-at-tanh", "", 2, r"Faulty 1.0\) hangs in the self-test"),
+        ("", WRONG_TANH, 10, r"Faulty 1.0\) gives wrong results"),
+        pytest.param("hang-at-tanh", "", 2, r"Faulty 1.0\) hangs in the self-test", marks=SLOW),
         pytest.param("crash-at-tanh", "", 10, r"1.0\) crashes \(SIGSEGV", marks=SLOW),
         pytest.param("integrated", "", 10, "was slower in the self-test", marks=SLOW),
     ],

@@ -21,10 +21,9 @@ def checking(**settings):
     ("gpu", "group_size"),
     [
         ("discrete", 256),
-        ("wide", 32),
         ("mali", 1),
         *[pytest.param(gpu, 256, marks=SLOW) for gpu in ("wide", "mali")],
-        *[pytest.param(gpu, 32, marks=SLOW) for gpu in ("discrete", "mali")],
+        *[pytest.param(gpu, 32, marks=SLOW) for gpu in ("discrete", "wide", "mali")],
         *[pytest.param(gpu, 1, marks=SLOW) for gpu in ("discrete", "wide")],
     ],
 )
