@@ -73,7 +73,7 @@ CASES = {
         lambda n: [(n % 4 + 2, n, 8), (8, 8)],
     ),
     "long sum": (
-        lambda x, y: x.T @ y / 64 + ops.mean(x),
+        lambda x, y: x.T @ y / 64 + ops.mean(y),
         lambda n: [(150 * n + 1, 4), (150 * n + 1, 9)],
     ),
     "slices": (lambda x: x[:, 1:] * x[:, :-1] + x[:, -1:], lambda n: [(2, n + 2, 5)]),

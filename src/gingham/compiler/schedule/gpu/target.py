@@ -25,7 +25,7 @@ from gingham.graph.composite import Composite
 from gingham.graph.dtypes import BFLOAT16, FLOAT16
 from gingham.graph.node import Node
 from gingham.graph.quantized import IntegerProduct, WeightOnlyProduct
-from gingham.graph.sizes import estimating, typical
+from gingham.graph.sizes import Size, estimating, typical
 
 WINOGRAD_FLOATS = 1 << 24  # half of the largest allocation that every driver allows
 PAGE_FLOATS, PANEL_WIDTH = 1024, 32
@@ -78,7 +78,11 @@ class GpuTarget(Target):
         else:
             parts = threads.splits(kernel, self.limits)
         terms, longest = math.prod(kernel.serial), longest_loop(kernel)
-        return None if parts == 1 and terms <= longest else min(typical(terms) // parts, longest)
+        if parts == 1 and typical(terms) <= longest:
+            if isinstance(terms, Size):
+                terms.keep_between(0, longest)
+            return None
+        return min(typical(terms) // parts, longest)
 
     def has_matrix_unit_for(self, kernel: Kernel) -> bool:
         return tiling.unit_for(tiling.Problem.of(kernel), self.limits) is not None
