@@ -97,9 +97,10 @@ class Served(Generic[T]):
 
     def __call__(self) -> T:
         if specialise := self._specialise:
-            runs, self._family.runs = self._runs + 1, self._family.runs + 1
-            self._runs = runs
-            if runs >= HOLDS_AFTER and (2 * runs > self._family.runs or runs >= RECURS_AFTER):
+            self._runs += 1
+            self._family.runs += 1
+            is_most = 2 * self._runs > self._family.runs
+            if self._runs >= (HOLDS_AFTER if is_most else RECURS_AFTER):
                 self.program, self._specialise = specialise(), None
         return self.program
 

@@ -3,7 +3,7 @@
 This is a register allocator's copy coalescing. An output would like the buffer of the input that
 it replaces, a scatter that of its table, and a loop that of its first carry. Each wish is granted
 if no two values in the buffer are then alive at once, and otherwise costs one copy. So a cache
-that is read, scattered into twice and carried through a loop never leaves its variable's memory.
+that is read, scattered into twice and carried through a short loop stays in its variable's memory.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def assign_buffers(
 
     # Ctrl-C can abandon a step only until a variable is written, so a long loop works on a copy.
     variables = {given[x] for x in replaces.values() if is_outermost}
-    slow = {x for task in tasks if not task.kernel for x in task.writes if _is_slow(task.node, x)}
+    slow = {x for task in tasks if variables and bodies(task.node) for x in _slow_results(task)}
 
     def join(old: Node, new: Node) -> bool:
         a, b = groups[old], groups[new]
@@ -79,9 +79,10 @@ def assign_buffers(
     return {node: group.buffer for node, group in groups.items() if group.buffer}
 
 
-def _is_slow(call: Node, result: Node) -> bool:
-    """Whether a loop or branch takes much longer than a copy of this result."""
-    return bool(bodies(call)) and _work(call) > COPIES * typical(result.size)
+def _slow_results(task: Task) -> list[Node]:
+    """The results of a loop or branch that it takes much longer to make than to copy."""
+    work = _work(task.node)
+    return [x for x in task.writes if work > COPIES * typical(x.size)]
 
 
 def _work(node: Node) -> int:
